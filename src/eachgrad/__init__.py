@@ -1,0 +1,19 @@
+"""Exact per-sample gradients and differentially private training for unmodified PyTorch models."""
+
+from importlib import import_module
+from typing import Any
+
+from eachgrad.errors import EachgradError, InvalidArgument, SamplesInteract
+
+__all__ = ["EachgradError", "InvalidArgument", "SamplesInteract"]
+
+_LAZY_MODULES = ("export", "nn", "privacy")
+_LAZY_NAMES = {"PrivateTrainer": "privacy", "tuned_kernels": "kernels"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return import_module(f"{__name__}.{name}")
+    if name in _LAZY_NAMES:
+        return getattr(import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

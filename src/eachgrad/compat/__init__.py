@@ -1,0 +1,3 @@
+"""Other libraries' interfaces, as thin adapters."""
+
+__all__: list[str] = []

@@ -1,0 +1,13 @@
+"""The errors that eachgrad raises."""
+
+
+class EachgradError(RuntimeError):
+    """eachgrad cannot do this exactly. The message gives the place, the reason and the remedy."""
+
+
+class InvalidArgument(EachgradError, ValueError):
+    """An argument has the wrong type, shape, name or value."""
+
+
+class SamplesInteract(EachgradError):
+    """One record affects another's loss or gradient, so clipping would bound nothing."""
