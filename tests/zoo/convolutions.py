@@ -73,7 +73,7 @@ def conv_depthwise():
 
 @case
 def conv_transpose_grouped():
-    options = dict(stride=2, padding=1, output_padding=1, dilation=2, groups=2)
+    options = {"stride": 2, "padding": 1, "output_padding": 1, "dilation": 2, "groups": 2}
     model = chain(
         nn.ConvTranspose3d(2, 4, 2, **options),
         nn.Flatten(2, 3),
