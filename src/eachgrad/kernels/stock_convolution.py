@@ -1,0 +1,157 @@
+"""Per-sample convolution weight gradients from stock PyTorch kernels, for any device and dtype.
+
+Throughout, x is [samples, in, *size] and g, the output's gradient, is [samples, out, *size'].
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from eachgrad.kernels import gram
+from eachgrad.kernels.geometry import Geometry
+
+GRAM = "Gram matrices of patches"
+PRODUCT = "batched product of patches"
+LOOP = "stock kernel per sample"
+GROUPED = "one grouped stock kernel"
+
+# Values in one chunk's temporaries: about a cache on the CPU, enough to fill an accelerator.
+_CPU_CHUNK, _DEVICE_CHUNK = 1 << 20, 1 << 26
+# Below this many multiplications per sample, a call per sample costs more than its arithmetic.
+_WORTH_A_CALL = 1 << 21
+
+
+def dense_method(g_shape: Sequence[int], geometry: Geometry, device: torch.device) -> str:
+    """Name the cheapest way to form each sample's gradient."""
+    overlapping = math.prod(geometry.kernel) > math.prod(geometry.stride)
+    if not overlapping or geometry.patch_size * geometry.groups <= geometry.weight_shape[0]:
+        return PRODUCT  # the patches are no larger than x or g
+    if device.type != "cpu":
+        return GROUPED
+    if math.prod(g_shape[2:]) * geometry.weight_size >= _WORTH_A_CALL:
+        return LOOP
+    return PRODUCT if geometry.groups == 1 else GROUPED
+
+
+def gram_cost(g_shape: Sequence[int], geometry: Geometry) -> float:
+    """The multiplications of Gram-matrix norms over those of forming the gradients."""
+    rows, columns = geometry.weight_shape[0] // geometry.groups, geometry.patch_size
+    return math.prod(g_shape[2:]) * (rows + columns) / max(rows * columns, 1)
+
+
+def patches(x: Tensor, g_shape: Sequence[int], geometry: Geometry) -> Tensor:
+    """Return what each output position reads: [samples, groups, positions, patch size]."""
+    dims = x.ndim - 2
+    windows = _padded(x, g_shape, geometry).unflatten(1, (geometry.groups, -1))
+    for dim in range(dims):
+        windows = windows.unfold(3 + dim, geometry.spans[dim], geometry.stride[dim])
+        windows = windows[..., :: geometry.dilation[dim]]
+    positions, taps = range(3, 3 + dims), range(3 + dims, 3 + 2 * dims)
+    shape = (len(x), geometry.groups, geometry.patch_size, math.prod(g_shape[2:]))
+    return windows.permute(0, 1, 2, *taps, *positions).reshape(shape).mT
+
+
+def weight_grads(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
+    parts = _chunks_of_grads(x, g, geometry)
+    grads, done = x.new_empty(len(x), *geometry.weight_shape), 0
+    for part in parts:
+        if len(part) == len(x):
+            return part
+        grads[done : done + len(part)] = part
+        done += len(part)
+    return grads
+
+
+def dense_norms(x: Tensor, g: Tensor, geometry: Geometry, keep: Tensor | None) -> Tensor:
+    norms, dropped = [x.new_empty(0)], None if keep is None else ~keep
+    for part in _chunks_of_grads(x, g, geometry):
+        if dropped is not None:
+            part.masked_fill_(dropped, 0)
+        # sum() adds pairwise; vector_norm loses digits over millions of values.
+        norms.append(part.square_().flatten(1).sum(1))
+    return torch.cat(norms)
+
+
+def gram_norms(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
+    positions = math.prod(g.shape[2:])
+    per_sample = geometry.groups * positions * (geometry.patch_size + 2 * positions)
+    norms = [x.new_empty(0)]
+    for xs, gs in _chunks(x, g, per_sample):
+        left, right = _by_group(gs, geometry).mT, patches(xs, gs.shape, geometry)
+        by_group = gram.squared_norms(left.flatten(0, 1), right.flatten(0, 1))
+        norms.append(by_group.view(len(xs), geometry.groups).sum(1))
+    return torch.cat(norms)
+
+
+def weighted_sum(x: Tensor, g: Tensor, geometry: Geometry, weights: Tensor | None) -> Tensor:
+    if weights is not None:
+        weights = weights.to(x.dtype).view(-1, *[1] * (x.ndim - 1))
+        x, g = (x * weights, g) if x.numel() < g.numel() else (x, g * weights)
+    return _summed(x, g, geometry)
+
+
+def sum_of_squares(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
+    total = x.new_zeros(geometry.weight_shape)
+    for part in _chunks_of_grads(x, g, geometry):
+        total += part.square_().sum(0)
+    return total
+
+
+def _chunks(x: Tensor, g: Tensor, per_sample: int) -> Iterator[tuple[Tensor, Tensor]]:
+    step = max(1, (_CPU_CHUNK if x.device.type == "cpu" else _DEVICE_CHUNK) // max(per_sample, 1))
+    for first in range(0, len(x), step):
+        yield x[first : first + step], g[first : first + step]
+
+
+def _chunks_of_grads(x: Tensor, g: Tensor, geometry: Geometry) -> Iterator[Tensor]:
+    """Yield fresh [some samples, *weight shape] tensors, in order."""
+    method, shape = dense_method(g.shape, geometry, x.device), geometry.weight_shape
+    if method == LOOP:
+        for n in range(len(x)):
+            yield _summed(x[n : n + 1], g[n : n + 1], geometry)[None]
+    elif method == PRODUCT:
+        unfolded = geometry.groups * geometry.patch_size * math.prod(g.shape[2:])
+        for xs, gs in _chunks(x, g, geometry.weight_size + unfolded):
+            yield (_by_group(gs, geometry) @ patches(xs, gs.shape, geometry)).view(len(xs), *shape)
+    else:
+        for xs, gs in _chunks(x, g, geometry.weight_size):
+            count = len(xs)
+            side_by_side = replace(
+                geometry,
+                weight_shape=(count * shape[0], *shape[1:]),
+                groups=count * geometry.groups,
+            )
+            grads = _summed(xs.flatten(0, 1)[None], gs.flatten(0, 1)[None], side_by_side)
+            yield grads.unflatten(0, (count, shape[0]))
+
+
+def _by_group(g: Tensor, geometry: Geometry) -> Tensor:
+    """[samples, groups, out / groups, positions]"""
+    return g.flatten(2).unflatten(1, (geometry.groups, -1))
+
+
+def _padded(x: Tensor, g_shape: Sequence[int], geometry: Geometry) -> Tensor:
+    """Pad x, and crop its far end, to exactly what the output positions read."""
+    pads: list[int] = []
+    for dim, before in enumerate(geometry.padding):
+        read = (g_shape[2 + dim] - 1) * geometry.stride[dim] + geometry.spans[dim]
+        pads = [before, read - before - x.shape[2 + dim], *pads]
+    return F.pad(x, pads) if any(pads) else x
+
+
+def _summed(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
+    if x.numel() == 0 or g.numel() == 0:
+        return x.new_zeros(geometry.weight_shape)
+    padding, zeros = geometry.padding, (0,) * (x.ndim - 2)
+    sizes = zip(x.shape[2:], padding, geometry.spans, geometry.stride, strict=True)
+    if tuple((size + 2 * p - span) // s + 1 for size, p, span, s in sizes) != g.shape[2:]:
+        x, padding = _padded(x, g.shape, geometry), zeros
+    weight = x.new_empty(geometry.weight_shape)  # only its shape is read
+    settings = (geometry.stride, padding, geometry.dilation, False, zeros, geometry.groups)
+    grads = torch.ops.aten.convolution_backward(g, x, weight, None, *settings, (False, True, False))
+    summed: Tensor = grads[1]
+    return summed

@@ -1,0 +1,46 @@
+from unittest import mock
+
+import pytest
+import torch
+
+from eachgrad.kernels import gram
+
+
+def dense(left, right):
+    return (left.double().mT @ right.double()).square().sum((1, 2))
+
+
+def cancelling(gap, copies, dtype):
+    """Large outer products that cancel in pairs, up to a share `gap` of their size."""
+    left, right = torch.randn(2, 40, 1, 24, dtype=dtype) * 100
+    left = torch.cat([left, -left * (1 + gap * torch.randn_like(left))], 1)
+    return left.repeat(1, copies, 1), right.repeat(1, 2 * copies, 1)
+
+
+@pytest.mark.parametrize("positions", [0, 1, 2, 33])
+@pytest.mark.parametrize("samples", [0, 3])
+def test_agrees_with_the_dense_norm(samples, positions):
+    left, right = torch.randn(samples, positions, 7), torch.randn(samples, positions, 5)
+    torch.testing.assert_close(gram.squared_norms(left, right), dense(left, right).float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("gap", [0, 1e-9, 1e-6, 1e-4, 1e-2, 3e-2, 1e-1])
+@pytest.mark.parametrize("copies", [1, 50])
+@pytest.mark.parametrize("branching", [True, False])
+def test_cancellation_never_understates(dtype, gap, copies, branching):
+    left, right = cancelling(gap, copies, dtype)
+    with mock.patch.object(gram, "can_branch_on", return_value=branching):
+        assert (gram.squared_norms(left, right) >= (1 - 1e-3) * dense(left, right)).all()
+
+
+def test_cancellation_keeps_its_digits_on_the_cpu():
+    left, right = cancelling(1e-3, 1, torch.float32)
+    actual = gram.squared_norms(left, right).double()
+    torch.testing.assert_close(actual, dense(left, right), rtol=1e-2, atol=0)
+
+
+def test_factors_that_overflow_only_when_squared():
+    left, right = torch.randn(2, 3, 4) * 1e25, torch.randn(2, 3, 4) * 1e-25
+    actual = gram.squared_norms(left, right).double()
+    torch.testing.assert_close(actual, dense(left, right), rtol=1e-5, atol=0)
