@@ -1,3 +1,5 @@
-"""Internal."""
+"""Array code that knows nothing of autograd. Every tuned kernel has a stock PyTorch twin."""
 
-__all__: list[str] = []
+from eachgrad.kernels.switch import tuned_kernels
+
+__all__ = ["tuned_kernels"]

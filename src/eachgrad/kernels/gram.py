@@ -29,8 +29,7 @@ def squared_norms(left: Tensor, right: Tensor) -> Tensor:
     tensor([100.])
     """
     if left.shape[1] == 1:
-        lengths = [torch.linalg.vector_norm(side, dim=(1, 2)) for side in (left, right)]
-        return (lengths[0] * lengths[1]).square()
+        return torch.mul(*(torch.linalg.vector_norm(t, dim=(1, 2)) for t in (left, right))).square()
     return from_grams(left @ left.mT, right @ right.mT, lambda rows: (left[rows], right[rows]))
 
 
@@ -68,4 +67,4 @@ def _carefully(left: Tensor, right: Tensor) -> Tensor:
     else:
         norms = ((left @ left.mT) * (right @ right.mT)).sum((1, 2)).clamp(min=0).sqrt()
     largest = (left.norm(dim=2) * right.norm(dim=2)).sum(1)
-    return (norms + _ROUNDINGS * torch.finfo(dtype).eps * largest).square().to(dtype)
+    return torch.add(norms, largest, alpha=_ROUNDINGS * torch.finfo(dtype).eps).square().to(dtype)

@@ -46,7 +46,7 @@ def gram_cost(g_shape: Sequence[int], geometry: Geometry) -> float:
 def patches(x: Tensor, g_shape: Sequence[int], geometry: Geometry) -> Tensor:
     """Return what each output position reads: [samples, groups, positions, patch size]."""
     dims = x.ndim - 2
-    windows = _padded(x, g_shape, geometry).unflatten(1, (geometry.groups, -1))
+    windows = torch.unflatten(_padded(x, g_shape, geometry), 1, (geometry.groups, -1))
     for dim in range(dims):
         windows = windows.unfold(3 + dim, geometry.spans[dim], geometry.stride[dim])
         windows = windows[..., :: geometry.dilation[dim]]
@@ -131,7 +131,7 @@ def _chunks_of_grads(x: Tensor, g: Tensor, geometry: Geometry) -> Iterator[Tenso
 
 def _by_group(g: Tensor, geometry: Geometry) -> Tensor:
     """[samples, groups, out / groups, positions]"""
-    return g.flatten(2).unflatten(1, (geometry.groups, -1))
+    return torch.unflatten(g.flatten(2), 1, (geometry.groups, -1))
 
 
 def _padded(x: Tensor, g_shape: Sequence[int], geometry: Geometry) -> Tensor:

@@ -1,0 +1,185 @@
+"""Compile kernels with Numba on first use, cache them on disk, and run them on all threads."""
+
+import ctypes
+import hashlib
+import inspect
+import logging
+import os
+import struct
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from torch import Tensor
+
+from eachgrad.kernels.emitting import INT64, PointerType
+from eachgrad.kernels.switch import vector_lanes
+from eachgrad.kernels.threads import run_on_team
+
+_LOG = logging.getLogger("eachgrad")
+# No allocation, no exceptions and no Python wrappers: less to compile, and nothing needs the GIL.
+_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_INTERNAL = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS}
+_HEADER = 2  # words before a call's arguments: the next part to be claimed, and how many there are
+
+_being_compiled: dict[str, tuple[Any, tuple[Any, ...]]] = {}
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Mark a function that kernels call. It is compiled with them, and inlined."""
+    return numba.njit(forceinline=True, **_INTERNAL)(function)
+
+
+def routine(function: Callable[..., Any]) -> Any:
+    """The same for a large function, which is inlined only if the compiler sees fit."""
+    return numba.njit(**_INTERNAL)(function)
+
+
+@helper
+def share(items: int, part: int, parts: int) -> tuple[int, int]:
+    """The range of items that falls to one part."""
+    return items * part // parts, items * (part + 1) // parts
+
+
+class Kernel:
+    """Decorates `function(part, parts, *arguments)`. Call the result as `(parts, *arguments)`.
+
+    Each part runs once, on one of PyTorch's threads. A tensor arrives as a pointer to its first
+    value, so its strides and bounds are the caller's business. Arguments may also be None, bools,
+    ints, floats, and tuples (named or not) of ints. Each mix of types is compiled once.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        self._dispatcher = routine(function)
+        self._entries: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, parts: int, *arguments: Any) -> None:
+        words, key = [0, parts], [vector_lanes()]  # type: list[int], list[Any]
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                if not argument.is_cpu:
+                    raise TypeError(f"A tuned kernel was given a tensor on {argument.device}.")
+                words.append(argument.data_ptr())
+                key.append(argument.dtype)
+            elif isinstance(argument, tuple):
+                words += argument
+                key.append((type(argument), len(argument)))
+            else:
+                words.append(_bits(argument) if isinstance(argument, float) else argument or 0)
+                key.append(type(argument))
+        entry = self._entries.get(tuple(key))
+        if entry is None:
+            kinds = tuple(_kind(argument) for argument in arguments)
+            entry = self._entries.setdefault(tuple(key), self._compiled(kinds))
+        block = (ctypes.c_int64 * len(words))(*words)
+        run_on_team(entry.address, ctypes.addressof(block), parts)
+
+    def _compiled(self, kinds: tuple[Any, ...]) -> Any:
+        # Numba's cache watches only the entry's own file, so the name stands for the rest.
+        sources = sorted(_source_files([self._function, share], set()))
+        digest = hashlib.sha256(f"{self._function.__module__}{kinds}".encode())
+        for source in sources:
+            digest.update(Path(source).read_bytes())
+        name = f"{self._function.__name__}_{digest.hexdigest()[:16]}"
+        _being_compiled[name] = (self._dispatcher, kinds)
+
+        def entry(block: Any) -> None:
+            part = _claim_part(block)
+            while part < block[1]:
+                _call_kernel(name, part, block)
+                part = _claim_part(block)
+
+        entry.__qualname__ = name
+        signature = types.void(types.CPointer(types.int64))
+        try:
+            return numba.cfunc(signature, cache=True, **_OPTIONS)(entry)
+        except Exception as error:  # a real fault in the kernel comes back below
+            _LOG.info("Compiling without Numba's cache, which failed: %s", error)
+            return numba.cfunc(signature, **_OPTIONS)(entry)
+
+
+def _bits(number: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", number))[0])
+
+
+def _kind(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        name = "uint8" if argument.dtype == torch.bool else str(argument.dtype).split(".")[1]
+        return PointerType(getattr(types, name), vector_lanes())
+    if isinstance(argument, tuple):
+        if hasattr(argument, "_fields"):
+            return types.NamedUniTuple(types.int64, len(argument), type(argument))
+        return types.UniTuple(types.int64, len(argument))
+    return numba.typeof(argument)
+
+
+def _source_files(values: Iterable[Any], found: set[str]) -> set[str]:
+    """The files of these functions, and of all that they import from the same package."""
+    for value in values:
+        module = inspect.getmodule(getattr(value, "py_func", value))
+        path = getattr(module, "__file__", None)
+        if module is None or path is None or path in found or not os.path.isfile(path):
+            continue
+        found.add(path)
+        packages = (module.__name__.split(".")[0] + ".", f"{__package__}.")
+        imported = (
+            member
+            for member in vars(sys.modules[module.__name__]).values()
+            if getattr(inspect.getmodule(member), "__name__", "").startswith(packages)
+        )
+        _source_files(imported, found)
+    return found
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _claim_part(typing: Any, block: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        return builder.atomic_rmw("add", values[0], INT64(1), "monotonic")
+
+    return types.int64(block), emit
+
+
+@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+def _call_kernel(typing: Any, name: Any, part: Any, block: Any) -> Any:
+    """Unpack a call's arguments from its words, and call the kernel."""
+    if not isinstance(name, types.StringLiteral):
+        return None
+    dispatcher, kinds = _being_compiled[name.literal_value]
+    signature = (types.int64, types.int64, *kinds)
+    if signature not in dispatcher.overloads:
+        _LOG.warning(
+            "eachgrad: compiling the kernel %s for this CPU; later runs load it from a cache.",
+            dispatcher.__name__.strip("_"),
+        )
+    dispatcher.compile(signature)
+    compiled = dispatcher.overloads[signature]
+
+    def emit(context: Any, builder: Any, _: Any, values: Sequence[Any]) -> Any:
+        count = _HEADER + sum(len(k) if isinstance(k, types.BaseTuple) else 1 for k in kinds)
+        words = (builder.load(cgutils.gep(builder, values[2], i)) for i in range(1, count))
+        unpacked = [_unpacked(context, builder, kind, words) for kind in signature[1:]]
+        context.add_linking_libs([compiled.library])
+        context.call_internal(builder, compiled.fndesc, compiled.signature, [values[1], *unpacked])
+        return context.get_dummy_value()
+
+    return types.none(name, part, block), emit
+
+
+def _unpacked(context: Any, builder: Any, kind: Any, words: Any) -> Any:
+    if isinstance(kind, types.BaseTuple):
+        return context.make_tuple(builder, kind, [next(words) for _ in kind])
+    word = next(words)
+    if isinstance(kind, PointerType):
+        return builder.inttoptr(word, context.get_value_type(kind))
+    if isinstance(kind, types.Float):
+        return builder.bitcast(word, context.get_value_type(kind))
+    if isinstance(kind, types.NoneType):
+        return context.get_dummy_value()
+    return context.cast(builder, word, types.int64, kind)
