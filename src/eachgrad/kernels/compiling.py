@@ -3,19 +3,21 @@
 import ctypes
 import hashlib
 import inspect
+import itertools
 import logging
 import os
 import struct
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import numba
 import torch
 from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.core import cgutils, event
+from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
 from eachgrad.kernels.emitting import INT64, PointerType
@@ -26,9 +28,16 @@ _LOG = logging.getLogger("eachgrad")
 # No allocation, no exceptions and no Python wrappers: less to compile, and nothing needs the GIL.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 _INTERNAL = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS}
-_HEADER = 2  # words before a call's arguments: the next part to be claimed, and how many there are
+# A call's words: the next part to be claimed, the body's address, how many parts, the arguments.
+_BODY, _PARTS = 1, 2
 
-_being_compiled: dict[str, tuple[Any, tuple[Any, ...]]] = {}
+_kinds_by_name: dict[str, tuple[Any, ...]] = {}
+
+
+class _Compiled(NamedTuple):
+    entry: Any  # a C function of a call's words
+    body: int  # its address
+    owner: Any  # keeps the body's code loaded
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -38,7 +47,8 @@ def helper(function: Callable[..., Any]) -> Any:
 
 def routine(function: Callable[..., Any]) -> Any:
     """The same for a large function, which is inlined only if the compiler sees fit."""
-    return numba.njit(**_INTERNAL)(function)
+    # Unlike njit, this does not compile again for each literal argument.
+    return register_jitable(**_INTERNAL)(function)
 
 
 @helper
@@ -57,11 +67,10 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
-        self._dispatcher = routine(function)
-        self._entries: dict[tuple[Any, ...], Any] = {}
+        self._entries: dict[tuple[Any, ...], _Compiled] = {}
 
     def __call__(self, parts: int, *arguments: Any) -> None:
-        words, key = [0, parts], [vector_lanes()]  # type: list[int], list[Any]
+        words, key = [parts], [vector_lanes()]  # type: list[int], list[Any]
         for argument in arguments:
             if isinstance(argument, Tensor):
                 if not argument.is_cpu:
@@ -74,35 +83,65 @@ class Kernel:
             else:
                 words.append(_bits(argument) if isinstance(argument, float) else argument or 0)
                 key.append(type(argument))
-        entry = self._entries.get(tuple(key))
-        if entry is None:
+        compiled = self._entries.get(tuple(key))
+        if compiled is None:
             kinds = tuple(_kind(argument) for argument in arguments)
-            entry = self._entries.setdefault(tuple(key), self._compiled(kinds))
-        block = (ctypes.c_int64 * len(words))(*words)
-        run_on_team(entry.address, ctypes.addressof(block), parts)
+            compiled = self._entries.setdefault(tuple(key), self._compiled(kinds))
+        block = (ctypes.c_int64 * (_PARTS + len(words)))(0, compiled.body, *words)
+        run_on_team(compiled.entry.address, ctypes.addressof(block), parts)
 
-    def _compiled(self, kinds: tuple[Any, ...]) -> Any:
-        # Numba's cache watches only the entry's own file, so the name stands for the rest.
-        sources = sorted(_source_files([self._function, share], set()))
-        digest = hashlib.sha256(f"{self._function.__module__}{kinds}".encode())
-        for source in sources:
+    def _compiled(self, kinds: tuple[Any, ...]) -> _Compiled:
+        # Numba's cache watches only a function's own file, so the name stands for the rest.
+        function = self._function
+        digest = hashlib.sha256(f"{function.__module__}{kinds}".encode())
+        for source in sorted(_source_files([function, share], set())):
             digest.update(Path(source).read_bytes())
-        name = f"{self._function.__name__}_{digest.hexdigest()[:16]}"
-        _being_compiled[name] = (self._dispatcher, kinds)
+        name = f"{function.__name__}_{digest.hexdigest()[:16]}"
+        _kinds_by_name[name] = signature = (types.int64, types.int64, *kinds)
+        body = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
 
+        # It calls the body by address: linking the two would optimise the body a second time.
         def entry(block: Any) -> None:
             part = _claim_part(block)
-            while part < block[1]:
-                _call_kernel(name, part, block)
+            while part < block[_PARTS]:
+                _call_body(name, part, block)
                 part = _claim_part(block)
 
-        entry.__qualname__ = name
-        signature = types.void(types.CPointer(types.int64))
-        try:
-            return numba.cfunc(signature, cache=True, **_OPTIONS)(entry)
-        except Exception as error:  # a real fault in the kernel comes back below
-            _LOG.info("Compiling without Numba's cache, which failed: %s", error)
-            return numba.cfunc(signature, **_OPTIONS)(entry)
+        body.__qualname__, entry.__qualname__ = name, f"{name}_entry"
+        with event.install_listener("numba:compile", _Announcer(function.__name__)):
+            dispatcher = _cached(numba.njit, body, [signature], _INTERNAL)
+        result = dispatcher.overloads[signature]
+        address = result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
+        pointer = types.CPointer(types.int64)
+        return _Compiled(
+            _cached(numba.cfunc, entry, types.void(pointer), _OPTIONS), address, result
+        )
+
+
+class _Announcer(event.Listener):  # type: ignore[misc]
+    """Says once that a kernel was not in the cache."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._said = name.strip("_"), False
+
+    def on_start(self, _: Any) -> None:
+        if not self._said:
+            message = (
+                "eachgrad: compiling the kernel %s for this CPU; later runs load it from a cache."
+            )
+            _LOG.warning(message, self._name)
+        self._said = True
+
+    def on_end(self, _: Any) -> None:
+        """Numba requires this method."""
+
+
+def _cached(compiler: Any, function: Any, signature: Any, options: Mapping[str, Any]) -> Any:
+    try:
+        return compiler(signature, cache=True, **options)(function)
+    except Exception as error:  # a real fault in the kernel comes back below
+        _LOG.info("Compiling without Numba's cache, which failed: %s", error)
+    return compiler(signature, **options)(function)
 
 
 def _bits(number: float) -> int:
@@ -147,26 +186,19 @@ def _claim_part(typing: Any, block: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
-def _call_kernel(typing: Any, name: Any, part: Any, block: Any) -> Any:
+def _call_body(typing: Any, name: Any, part: Any, block: Any) -> Any:
     """Unpack a call's arguments from its words, and call the kernel."""
     if not isinstance(name, types.StringLiteral):
         return None
-    dispatcher, kinds = _being_compiled[name.literal_value]
-    signature = (types.int64, types.int64, *kinds)
-    if signature not in dispatcher.overloads:
-        _LOG.warning(
-            "eachgrad: compiling the kernel %s for this CPU; later runs load it from a cache.",
-            dispatcher.__name__.strip("_"),
-        )
-    dispatcher.compile(signature)
-    compiled = dispatcher.overloads[signature]
+    kinds = _kinds_by_name[name.literal_value]
 
     def emit(context: Any, builder: Any, _: Any, values: Sequence[Any]) -> Any:
-        count = _HEADER + sum(len(k) if isinstance(k, types.BaseTuple) else 1 for k in kinds)
-        words = (builder.load(cgutils.gep(builder, values[2], i)) for i in range(1, count))
-        unpacked = [_unpacked(context, builder, kind, words) for kind in signature[1:]]
-        context.add_linking_libs([compiled.library])
-        context.call_internal(builder, compiled.fndesc, compiled.signature, [values[1], *unpacked])
+        words = (builder.load(cgutils.gep(builder, values[2], i)) for i in itertools.count(_BODY))
+        convention = context.call_conv
+        shape = convention.get_function_type(types.none, kinds)
+        body = builder.inttoptr(next(words), shape.as_pointer())
+        arguments = [values[1], *(_unpacked(context, builder, kind, words) for kind in kinds[1:])]
+        convention.call_function(builder, body, types.none, kinds, arguments)
         return context.get_dummy_value()
 
     return types.none(name, part, block), emit

@@ -91,6 +91,9 @@ class Symbol:
             return self.context.cast(self.builder, number.value, number.kind, kind)
         return self.context.get_constant(kind, number)
 
+    def integer(self, number: "Operand") -> "Symbol":
+        return self.holding(self.scalar(number, types.int64), types.int64)
+
     def like(self, other: "Operand") -> "Symbol":
         """Convert `other` to this type. Beside a vector or a pointer, a number fills a vector."""
         if not isinstance(self.kind, VectorType | PointerType):

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from eachgrad.kernels import gram
 from eachgrad.kernels.geometry import Geometry
 
-GRAM = "Gram matrices of patches"
+GRAM = "Gram matrices"
 PRODUCT = "batched product of patches"
 LOOP = "stock kernel per sample"
 GROUPED = "one grouped stock kernel"
@@ -23,6 +23,7 @@ GROUPED = "one grouped stock kernel"
 _CPU_CHUNK, _DEVICE_CHUNK = 1 << 20, 1 << 26
 # Below this many multiplications per sample, a call per sample costs more than its arithmetic.
 _WORTH_A_CALL = 1 << 21
+_PER_GRAM_ENTRY = 36  # multiplications that take as long as one pointwise step on one value
 
 
 def dense_method(g_shape: Sequence[int], geometry: Geometry, device: torch.device) -> str:
@@ -37,10 +38,20 @@ def dense_method(g_shape: Sequence[int], geometry: Geometry, device: torch.devic
     return PRODUCT if geometry.groups == 1 else GROUPED
 
 
-def gram_cost(g_shape: Sequence[int], geometry: Geometry) -> float:
-    """The multiplications of Gram-matrix norms over those of forming the gradients."""
-    rows, columns = geometry.weight_shape[0] // geometry.groups, geometry.patch_size
-    return math.prod(g_shape[2:]) * (rows + columns) / max(rows * columns, 1)
+def gram_cost(x_shape: Sequence[int], g_shape: Sequence[int], geometry: Geometry) -> int:
+    """What one sample's Gram-matrix norm costs, in multiplications."""
+    outputs = math.prod(g_shape[2:]) ** 2 * (g_shape[1] + _PER_GRAM_ENTRY * geometry.groups)
+    return outputs + min(_patch_gram_costs(x_shape, g_shape, geometry))
+
+
+def _patch_gram_costs(
+    x_shape: Sequence[int], g_shape: Sequence[int], geometry: Geometry
+) -> tuple[int, int]:
+    """From the patches themselves, and from the pixels' Gram matrix."""
+    shifts = sum(geometry.kernel) * _PER_GRAM_ENTRY * geometry.groups
+    positions, unfolded = math.prod(g_shape[2:]), geometry.groups * geometry.patch_size
+    by_pixels = math.prod(x_shape[2:]) ** 2 * (x_shape[1] + shifts)
+    return positions * (positions + _PER_GRAM_ENTRY) * unfolded, by_pixels
 
 
 def patches(x: Tensor, g_shape: Sequence[int], geometry: Geometry) -> Tensor:
@@ -77,14 +88,53 @@ def dense_norms(x: Tensor, g: Tensor, geometry: Geometry, keep: Tensor | None) -
 
 
 def gram_norms(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
-    positions = math.prod(g.shape[2:])
-    per_sample = geometry.groups * positions * (geometry.patch_size + 2 * positions)
-    norms = [x.new_empty(0)]
-    for xs, gs in _chunks(x, g, per_sample):
-        left, right = _by_group(gs, geometry).mT, patches(xs, gs.shape, geometry)
-        by_group = gram.squared_norms(left.flatten(0, 1), right.flatten(0, 1))
-        norms.append(by_group.view(len(xs), geometry.groups).sum(1))
-    return torch.cat(norms)
+    by_patches, by_pixels = _patch_gram_costs(x.shape, g.shape, geometry)
+    positions, pixels = math.prod(g.shape[2:]), math.prod(x.shape[2:])
+    largest = pixels**2 if by_pixels < by_patches else positions * geometry.patch_size
+    parts = _chunks(x, g, geometry.groups * (largest + 2 * positions**2))
+    norms = [_gram_norms(xs, gs, geometry, by_pixels < by_patches) for xs, gs in parts]
+    return torch.cat([x.new_empty(0), *norms])
+
+
+def _gram_norms(x: Tensor, g: Tensor, geometry: Geometry, by_pixels: bool) -> Tensor:
+    left = _by_group(g, geometry).flatten(0, 1).mT
+
+    def right() -> Tensor:
+        return patches(x, g.shape, geometry).flatten(0, 1)
+
+    if by_pixels:
+        grams = (left @ left.mT, _patch_gram(x, g.shape, geometry))
+        norms = gram.from_grams(*grams, lambda rows: (left[rows], right()[rows]))
+    else:
+        norms = gram.squared_norms(left, right())
+    return norms.view(len(x), geometry.groups).sum(1)
+
+
+def _patch_gram(x: Tensor, g_shape: Sequence[int], geometry: Geometry) -> Tensor:
+    """Two patches' inner product is the sum, over the taps, of their pixels' inner products.
+
+    So the patches' Gram matrix is a sum of shifted copies of the pixels', one dimension at a time.
+    """
+    dims, pixels = x.ndim - 2, _by_group(x, geometry).flatten(0, 1)
+    products = (pixels.mT @ pixels).view(len(pixels), *x.shape[2:], *x.shape[2:])
+    for dim, (size, count) in enumerate(zip(x.shape[2:], g_shape[2:], strict=True)):
+        shape, stride = list(products.shape), geometry.stride[dim]
+        shape[1 + dim] = shape[1 + dims + dim] = count
+        summed = products.new_zeros(shape)
+        for tap in range(geometry.kernel[dim]):
+            shift = tap * geometry.dilation[dim] - geometry.padding[dim]
+            first, last = max(0, -(shift // stride)), min(count, (size - 1 - shift) // stride + 1)
+            if first < last:
+                read = slice(first * stride + shift, (last - 1) * stride + shift + 1, stride)
+                both = _on_both_sides(summed, dim, slice(first, last))
+                both += _on_both_sides(products, dim, read)
+        products = summed
+    return products.view(len(pixels), math.prod(g_shape[2:]), -1)
+
+
+def _on_both_sides(products: Tensor, dim: int, part: slice) -> Tensor:
+    side = [part if other == dim else slice(None) for other in range(products.ndim // 2)]
+    return products[(slice(None), *side, *side)]
 
 
 def weighted_sum(x: Tensor, g: Tensor, geometry: Geometry, weights: Tensor | None) -> Tensor:

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from eachgrad.kernels.emitting import FLOAT, INT32, PointerType, Symbol, VectorType, unrolled
+from eachgrad.kernels.emitting import FLOAT, INT32, PointerType, Symbol, VectorType, loop, unrolled
 
 _ALIGNMENT = 4  # of a float32: vectors may start anywhere
 
@@ -26,6 +26,13 @@ def lanes(like: Any) -> Any:
 def splat(number: Any, like: Any) -> Any:
     """A vector full of `number`, as wide as the pointer or vector `like`."""
     return like.like(number)
+
+
+@unrolled
+def keep_small(like: Any) -> None:
+    """Neither inline the calling routine nor unroll its loops, which halves the time to compile."""
+    for attribute in ("noinline", "optsize"):
+        like.builder.function.attributes.add(attribute)
 
 
 @unrolled
@@ -73,6 +80,30 @@ def store_part(pointer: Any, offset: Any, vector: Any, count: Any) -> None:
     """Write only the first `count` lanes. This is slow on some processors: keep it for edges."""
     given = (vector.value, _address(pointer, offset), INT32(_ALIGNMENT))
     pointer.intrinsic("masked.store.{}.p0", ir.VoidType(), *given, _first_lanes(pointer, count))
+
+
+@unrolled
+def clear(pointer: Any, offset: Any, count: Any) -> None:
+    """Write `count` vectors of zeros."""
+    for index in loop(pointer.integer(count)):
+        # Negative, or the loop would become a call to memset, which is slow for a vector or two.
+        store(pointer + offset, index * pointer.lanes, -0.0)
+
+
+@unrolled
+def copy_values(source: Any, stride: Any, target: Any, target_stride: Any, count: Any) -> None:
+    """Copy a literal number of values, one at a time."""
+    for i in range(count):
+        value = source.builder.load((source + i * stride).value)
+        source.builder.store(value, (target + i * target_stride).value)
+
+
+@unrolled
+def smaller(a: Any, b: Any) -> Any:
+    """The smaller of two integers."""
+    return a.holding(
+        a.builder.select(a.builder.icmp_signed("<", a.value, b.value), a.value, b.value)
+    )
 
 
 @unrolled
