@@ -48,11 +48,11 @@ def tuned_enabled() -> bool:
     return enabled
 
 
-def can_tune(*tensors: Tensor) -> bool:
-    """Whether tuned kernels are on and these are plain float32 tensors in the CPU's memory."""
+def can_tune(*tensors: Tensor, dtype: torch.dtype = torch.float32) -> bool:
+    """Whether tuned kernels are on and these are plain tensors of `dtype` in the CPU's memory."""
     plain = all(
         type(tensor) in (Tensor, nn.Parameter)
-        and tensor.dtype == torch.float32
+        and tensor.dtype == dtype
         and tensor.is_cpu
         and tensor.layout == torch.strided
         and torch._C._has_storage(tensor)  # false under vmap

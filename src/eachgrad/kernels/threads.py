@@ -78,3 +78,8 @@ def scratch(values: int) -> Tensor:
         if values <= _KEPT_SCRATCH:
             _local.buffer = buffer
     return buffer
+
+
+def release_scratch() -> None:
+    """Free this thread's working memory."""
+    _local.buffer = None
