@@ -3,9 +3,32 @@
 from importlib import import_module
 from typing import Any
 
-from eachgrad.errors import EachgradError, InvalidArgument, SamplesInteract
+from eachgrad import rules
+from eachgrad.errors import EachgradError, InvalidArgument, NotSeparable, SamplesInteract
+from eachgrad.gradients import (
+    ClippedSum,
+    Explanation,
+    PerSampleGradients,
+    check,
+    clipped_sum,
+    explain,
+    per_sample,
+)
 
-__all__ = ["EachgradError", "InvalidArgument", "SamplesInteract"]
+__all__ = [
+    "ClippedSum",
+    "EachgradError",
+    "Explanation",
+    "InvalidArgument",
+    "NotSeparable",
+    "PerSampleGradients",
+    "SamplesInteract",
+    "check",
+    "clipped_sum",
+    "explain",
+    "per_sample",
+    "rules",
+]
 
 _LAZY_MODULES = ("export", "nn", "privacy")
 _LAZY_NAMES = {"PrivateTrainer": "privacy", "tuned_kernels": "kernels"}

@@ -11,3 +11,7 @@ class InvalidArgument(EachgradError, ValueError):
 
 class SamplesInteract(EachgradError):
     """One record affects another's loss or gradient, so clipping would bound nothing."""
+
+
+class NotSeparable(EachgradError):
+    """A sample's NaN or inf cannot be kept from the others in one batch; each alone would work."""

@@ -1,3 +1,25 @@
-"""Internal."""
+"""One parameter's per-sample gradients in factored form. Each form owns its algebra."""
 
-__all__: list[str] = []
+from eachgrad.forms.base import Form
+from eachgrad.forms.dense import Dense
+from eachgrad.forms.moved import Move, Moved, Piece, Reorder, Reshape, move
+from eachgrad.forms.outer import Outer
+from eachgrad.forms.patches import Patches
+from eachgrad.forms.rows import Rows
+from eachgrad.forms.total import Total, combine
+
+__all__ = [
+    "Dense",
+    "Form",
+    "Move",
+    "Moved",
+    "Outer",
+    "Patches",
+    "Piece",
+    "Reorder",
+    "Reshape",
+    "Rows",
+    "Total",
+    "combine",
+    "move",
+]

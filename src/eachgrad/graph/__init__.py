@@ -1,3 +1,1 @@
-"""Internal."""
-
-__all__: list[str] = []
+"""The autograd graph behind the losses, and which sample owns each slice of its gradients."""

@@ -1,0 +1,72 @@
+"""The per-sample gradients of a table from which each sample looks up a few rows."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from eachgrad.forms.base import Form, PerSampleMap, flat, masked, squared_lengths
+
+
+@dataclass(frozen=True)
+class Rows(Form):
+    """``G[n]`` is zero but for ``values[n, t]``, added to row ``indices[n, t]`` for each ``t``."""
+
+    indices: Tensor  # [samples, look-ups], int64
+    values: Tensor  # [samples, look-ups, columns]
+    rows: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rows, self.values.shape[2]
+
+    def tensors(self) -> list[Tensor]:
+        return [self.values, self.indices]
+
+    def map(self, change: PerSampleMap) -> Form:
+        return Rows(change(self.indices), change(self.values), self.rows)
+
+    def dense(self) -> Tensor:
+        return _add_rows(self.values, self.indices, self.rows)
+
+    def scaled(self, factor: float) -> Form:
+        return replace(self, values=self.values * factor)
+
+    def describe(self) -> tuple[str, str]:
+        return "row look-ups", "merged rows"
+
+    def merged(self) -> "Rows":
+        """The same gradients, with each row's values added up at its first look-up."""
+        ordered, order = self.indices.contiguous().sort(dim=1, stable=True)
+        first = order.gather(1, torch.searchsorted(ordered, self.indices.contiguous()))
+        return replace(self, values=_add_rows(self.values, first, first.shape[1]))
+
+    def squared_norms(self, keep: Tensor | None) -> Tensor:
+        values = self.merged().values
+        return squared_lengths(masked(values, None if keep is None else keep[self.indices]))
+
+    def weighted_sum(self, weights: Tensor | None) -> Tensor:
+        values = self.values if weights is None else self.values * weights[:, None, None]
+        table = values.new_zeros(self.shape)
+        return table.index_add_(0, self.indices.flatten(), values.flatten(0, 1))
+
+    def sum_of_squares(self) -> Tensor:
+        return replace(self, values=self.merged().values.square_()).weighted_sum(None)
+
+    def dot(self, direction: Tensor) -> Tensor:
+        return flat(direction[self.indices].mul_(self.values)).sum(1)
+
+    def gram(self, keep: Tensor | None) -> Tensor:
+        # Only the rows that somebody looked up matter.
+        used, indices = self.indices.unique(return_inverse=True)
+        compact = Rows(indices, self.values, len(used))
+        return Form.gram(compact, None if keep is None else keep[used])
+
+
+def _add_rows(values: Tensor, places: Tensor, rows: int) -> Tensor:
+    """[samples, rows, columns], with ``values[n, t]`` added to row ``places[n, t]``."""
+    count, _, columns = values.shape
+    starts = torch.arange(count, device=places.device)[:, None] * rows
+    table = values.new_zeros(count * rows, columns)
+    table.index_add_(0, (places + starts).flatten(), values.flatten(0, 1))
+    return table.view(count, rows, columns)

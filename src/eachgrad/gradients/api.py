@@ -1,0 +1,77 @@
+"""``per_sample`` and ``clipped_sum``."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from eachgrad.gradients import arguments
+from eachgrad.gradients.arguments import Parameters
+from eachgrad.gradients.backward import Pass
+from eachgrad.gradients.plan import Plan
+from eachgrad.gradients.result import PerSampleGradients, exact_arithmetic
+
+
+def plan_for(losses: Tensor, model: Parameters) -> Plan:
+    arguments.check_losses(losses)
+    parameters = arguments.trainable_parameters(model)
+    with exact_arithmetic(losses.device):
+        return Plan(losses, parameters)
+
+
+def per_sample(losses: Tensor, model: Parameters, retain_graph: bool = False) -> PerSampleGradients:
+    """Return the gradient of each of ``losses`` by each trainable parameter, in one backward pass.
+
+    Nothing is written to ``.grad``. A trainable parameter that the losses do not reach gets zeros.
+
+    Args:
+        losses: one loss per sample, of shape [N], with its autograd graph.
+        model: a module, or a ``{name: tensor}`` mapping.
+        retain_graph: keep the graph for another backward pass.
+
+    >>> model = torch.nn.Linear(2, 1)
+    >>> grads = per_sample(model(torch.tensor([[3.0, 4.0], [1.0, 0.0]]))[:, 0], model)
+    >>> grads.stack()["weight"].flatten(1)
+    tensor([[3., 4.],
+            [1., 0.]])
+    """
+    plan = plan_for(losses, model)
+    return Pass(plan, torch.ones_like(losses), retain_graph=retain_graph).gradients()
+
+
+class ClippedSum(NamedTuple):
+    """The result of ``clipped_sum``."""
+
+    grads: dict[str, Tensor]
+    """``{name: Σ min(1, max_norm / norms[n]) g[n]}``, not divided by N."""
+    norms: Tensor
+    """Each sample's norm before clipping, of shape [N]."""
+
+
+def clipped_sum(
+    losses: Tensor,
+    model: Parameters,
+    max_norm: float,
+    *,
+    keep: Mapping[str, Tensor] | None = None,
+    retain_graph: bool = False,
+) -> ClippedSum:
+    """Scale each sample's gradient down to a norm of at most ``max_norm``, and add them up.
+
+    ``keep`` masks the gradients before their norms are taken. A sample whose norm is NaN or inf
+    contributes zero. The bound limits a record's influence only if samples do not interact, which
+    ``PrivateTrainer`` checks and this function does not.
+
+    >>> w = torch.zeros(2, requires_grad=True)
+    >>> clipped_sum(torch.tensor([[3.0, 4.0], [0.5, 0.0]]) @ w, {"w": w}, max_norm=1.0)
+    ClippedSum(grads={'w': tensor([1.1000, 0.8000])}, norms=tensor([5.0000, 0.5000]))
+    """
+    bound = arguments.check_bound(max_norm)
+    if keep is not None:  # Before the pass, so that a bad mask does not cost the graph.
+        arguments.check_masks(keep, arguments.trainable_parameters(model))
+    grads = per_sample(losses, model, retain_graph)
+    grads = grads if keep is None else grads.masked(keep)
+    norms = grads.norms()
+    weights = (bound / norms).clamp(max=1).nan_to_num(0)
+    return ClippedSum(grads.sum(weights), norms)

@@ -1,0 +1,121 @@
+"""Running a plan: one backward pass turns each site's output gradient into forms."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from eachgrad.errors import EachgradError
+from eachgrad.forms import Dense, Form, combine
+from eachgrad.gradients.plan import Plan
+from eachgrad.gradients.regions import Replay, find_regions, settle_small_regions
+from eachgrad.gradients.result import PerSampleGradients, Source, exact_arithmetic
+from eachgrad.graph import hooks, nodes
+from eachgrad.graph.nodes import Edge, Node
+from eachgrad.graph.passes import visit_gradients
+
+
+class Pass:
+    """One backward pass from ``plan.root``. A plan serves many cotangents if the graph is kept."""
+
+    def __init__(self, plan: Plan, cotangent: Tensor, *, retain_graph: bool) -> None:
+        self.plan = plan
+        self.forms: dict[Edge, list[Form]] = defaultdict(list)  # What arrives at each edge.
+        self.replays: list[Replay] = []
+        self._saved = nodes.Saved()
+        self._versions: list[tuple[Tensor, int]] = []
+        with exact_arithmetic(plan.root.device):
+            self._run(cotangent, retain_graph or plan.needs_graph_afterwards)
+        del self._saved
+
+    def _run(self, cotangent: Tensor, retain_graph: bool) -> None:
+        plan, graph = self.plan, self.plan.graph
+        if graph.root[0] in plan.ownership.shared:  # The losses are a parameter, or a view of one.
+            rows = [plan.ownership.start.only(cotangent, n) for n in range(plan.count)]
+            self.forms[graph.root].append(Dense(torch.stack(rows)))
+        with ExitStack() as stack:
+            check = None
+            if plan.may_have_hooks:
+                shared = plan.ownership.shared
+                watch = hooks.watching(graph, cotangent, plan.running, plan.sites, shared)
+                check = stack.enter_context(watch)
+
+            def visit(node: Node, grads: Sequence[Tensor | None]) -> None:
+                if check is not None:
+                    check(node, grads)
+                self._visit(node, grads)
+
+            visit_gradients(
+                plan.root, cotangent, graph, plan.sites, visit, retain_graph=retain_graph
+            )
+        plan.may_have_hooks = False
+        hooks.note_finished_pass()
+        if any(tensor._version != version for tensor, version in self._versions):
+            raise EachgradError(
+                "A backward function changed its incoming gradient in place, and another layer "
+                "needs that gradient. Make the function work on a copy."
+            )
+        self._versions.clear()
+
+    def _visit(self, node: Node, grads: Sequence[Tensor | None]) -> None:
+        if all(grad is None for grad in grads):
+            return
+        planned, inputs = self.plan.sites[node], self.plan.graph.inputs[node]
+        site = planned.site
+        site._arrive(grads, self._saved)
+        try:
+            for site.slot, compute in planned.rules.items():
+                form = compute(site)
+                _check_form(form, node, self.plan.count, self.plan.graph.shapes[inputs[site.slot]])
+                self.forms[inputs[site.slot]].append(form)
+                self._versions += [(tensor, tensor._version) for tensor in form.tensors()]
+        finally:
+            site._leave()
+        if planned.replayed:
+            edges = {slot: inputs[slot] for slot in planned.replayed}
+            self.replays.append(Replay(node, tuple(grads), site._layouts, edges))
+            self._versions += [(grad, grad._version) for grad in grads if grad is not None]
+
+    def gradients(self) -> PerSampleGradients:
+        plan = self.plan
+        with exact_arithmetic(plan.root.device):
+            arrived = self.carry()
+            forms = {
+                name: arrived[edge]
+                for name, edge in plan.targets.items()
+                if edge in arrived and edge not in plan.pulled
+            }
+            regions = settle_small_regions(find_regions(plan, arrived, self.replays), forms)
+        self.replays = []
+        source = Source(plan.parameters, plan.count, plan.root.device, forms, regions)
+        operations = frozenset(map(nodes.name, plan.graph.order))
+        return PerSampleGradients(source, {}, plan.ownership.interaction, operations)
+
+    def carry(self) -> dict[Edge, Form]:
+        """The form at each parameter and each pulled edge. This uses up ``forms``."""
+        plan, arrived = self.plan, {}
+        kept = plan.pulled.union(plan.targets.values())
+        for node in plan.graph.order:
+            for edge in plan.graph.edges(node) if node in plan.ownership.shared else ():
+                if forms := self.forms.pop(edge, None):
+                    form = combine(forms)
+                    if edge in kept:
+                        arrived[edge] = form
+                    for child, carry in plan.carries.get(edge, ()):
+                        self.forms[child].append(carry(form))
+        return arrived
+
+
+def _check_form(form: object, node: Node, count: int, shape: nodes.Shape) -> None:
+    if not isinstance(form, Form) or (form.count, form.shape) != (count, shape):
+        found = (
+            f"{form.count} gradients of shape {list(form.shape)}"
+            if isinstance(form, Form)
+            else f"a {type(form).__name__}"
+        )
+        raise EachgradError(
+            f"The rule for {nodes.name(node)} returned {found}. It must return a form, such as "
+            f"eachgrad.rules.Dense, with {count} gradients of shape {list(shape)}."
+        )

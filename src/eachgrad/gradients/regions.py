@@ -1,0 +1,198 @@
+"""The exact generic path: dense gradients, a few samples at a time, through autograd's own nodes.
+
+A region is a connected piece of the graph below the sites that forms cannot be carried through,
+such as weight standardisation, with the sites above it that have no rule.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import prod
+
+import torch
+from torch import Tensor
+
+from eachgrad.forms import Dense, Form, base
+from eachgrad.gradients.plan import Plan
+from eachgrad.graph import nodes
+from eachgrad.graph.containment import FiniteInputs
+from eachgrad.graph.layout import Layout
+from eachgrad.graph.nodes import Edge, Node
+from eachgrad.rules.site import widened
+
+# The backward of each of these has a batching rule, so that `vmap` neither warns nor loops.
+_BATCHABLE = frozenset(
+    """
+    AccumulateGrad Add Addmm Alias Bmm Cat Clone Div Exp Expand LinalgVectorNorm Mean Mm
+    Mul Mv Neg Permute Pow ReshapeAlias Rsqrt Select Slice Sqrt Squeeze Stack Std Sub Sum T Tanh
+    ToCopy Transpose UnsafeView Unsqueeze Var VarMean View
+    """.split()  # noqa: SIM905
+)
+_LOOP_ABOVE_VALUES = 2**17  # Larger gradients gain nothing from `vmap`, and fall out of the cache.
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A site without a rule: its node is called once per sample, on that sample's gradient."""
+
+    node: Node
+    grads: tuple[Tensor | None, ...]
+    layouts: Mapping[int, Layout]  # By output.
+    edges: Mapping[int, Edge]  # By slot.
+
+    def run(self, sample: int) -> Iterator[tuple[Edge, Tensor]]:
+        if not any(layout.has(sample) for layout in self.layouts.values()):
+            return
+        own = [
+            None if grad is None or k not in self.layouts else self.layouts[k].only(grad, sample)
+            for k, grad in enumerate(self.grads)
+        ]
+        results = nodes.call(self.node, own)
+        for slot, edge in self.edges.items():
+            if (grad := results[slot]) is not None:
+                yield edge, grad
+
+
+@dataclass
+class Region:
+    count: int
+    targets: dict[str, Edge] = field(default_factory=dict)
+    seeds: dict[Edge, Form] = field(default_factory=dict)
+    replays: list[Replay] = field(default_factory=list)
+    members: list[Node] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        """How many values one sample's gradients have."""
+        return sum(prod(nodes.metadata(edge).shape) for edge in self.targets.values())
+
+    @property
+    def can_sum_first(self) -> bool:
+        """Whether a weighted sum may go through once: the backward pass is linear, and precise."""
+        edges = [(node, k) for node in self.members for k in range(nodes.output_count(node))]
+        narrow = any(nodes.metadata(edge).dtype.itemsize < 4 for edge in edges)
+        return not (self.replays or narrow or any(map(nodes.is_custom, self.members)))
+
+    def tensors(self) -> list[Tensor]:
+        held = [grad for replay in self.replays for grad in replay.grads if grad is not None]
+        return held + [tensor for form in self.seeds.values() for tensor in form.tensors()]
+
+    def pieces(self) -> Iterator[tuple[slice, dict[str, Form]]]:
+        """Every parameter's dense gradients, for one bounded run of samples after another."""
+        values_each = self.size + sum(prod(form.shape) for form in self.seeds.values())
+        batchable = not self.replays and values_each <= _LOOP_ABOVE_VALUES
+        batchable = batchable and _BATCHABLE.issuperset(map(nodes.operation, self.members))
+        for samples in base.chunks(self.count, values_each):
+            seeds = {edge: form.select(samples).dense() for edge, form in self.seeds.items()}
+            if batchable:
+                stacked = torch.vmap(self._pull_tuple)(tuple(seeds.values()))
+            else:
+                rows = [
+                    self._one_sample(sample, {edge: grads[row] for edge, grads in seeds.items()})
+                    for row, sample in enumerate(range(samples.start, samples.stop))
+                ]
+                stacked = [torch.stack(column) for column in zip(*rows, strict=True)]
+            yield samples, dict(zip(self.targets, map(Dense, stacked), strict=True))
+
+    def settled(self) -> dict[str, Form]:
+        pieces = [piece for _, piece in self.pieces()]
+        return {
+            name: Dense(torch.cat([piece[name].dense() for piece in pieces]))
+            for name in self.targets
+        }
+
+    def pull(self, seeds: Mapping[Edge, Tensor]) -> list[Tensor]:
+        """The parameters' gradients, given those that enter the region."""
+        targets = list(self.targets.values())
+        if set(seeds) <= set(targets) and not any(node.next_functions for node in self.members):
+            grads: Sequence[Tensor | None] = [seeds.get(edge) for edge in targets]
+        elif seeds:
+            grads = torch.autograd.grad(
+                nodes.gradient_edges(list(seeds)),
+                nodes.gradient_edges(targets),
+                list(seeds.values()),
+                retain_graph=True,
+                allow_unused=True,
+            )
+        else:
+            grads = [None] * len(targets)
+        return [_filled(grad, edge) for grad, edge in zip(grads, targets, strict=True)]
+
+    def _pull_tuple(self, grads: tuple[Tensor, ...]) -> list[Tensor]:
+        return self.pull(dict(zip(self.seeds, grads, strict=True)))
+
+    def _one_sample(self, sample: int, seeds: Mapping[Edge, Tensor]) -> list[Tensor]:
+        grads = self._replay_and_pull(sample, seeds)
+        if not self.replays or self.count == 1 or all(grad.isfinite().all() for grad in grads):
+            return grads
+        # Is the NaN this sample's own? Only then does the result depend on what stands in for it.
+        with FiniteInputs(1.0):
+            first = self._replay_and_pull(sample, seeds)
+        with FiniteInputs(0.5):
+            second = self._replay_and_pull(sample, seeds)
+        pairs = zip(first, second, strict=True)
+        return [torch.where(one == other, one, torch.nan) for one, other in pairs]
+
+    def _replay_and_pull(self, sample: int, seeds: Mapping[Edge, Tensor]) -> list[Tensor]:
+        entering = dict(seeds)
+        for replay in self.replays:
+            for edge, grad in replay.run(sample):
+                entering[edge] = entering[edge] + grad if edge in entering else grad
+        return self.pull(entering)
+
+
+def _filled(grad: Tensor | None, edge: Edge) -> Tensor:
+    if grad is None:
+        meta = nodes.metadata(edge)
+        grad = torch.zeros(list(meta.shape), dtype=meta.dtype, device=meta.device)
+    return widened(grad.to_dense() if grad.is_sparse else grad)
+
+
+def group_pulled_nodes(plan: Plan) -> dict[Node, Node]:
+    """One representative per region, for each node with a pulled edge."""
+    leaders = {node: node for node, _ in plan.pulled}
+
+    def leader(node: Node) -> Node:
+        while leaders[node] is not node:
+            leaders[node] = leaders[leaders[node]]
+            node = leaders[node]
+        return node
+
+    groups = [[node, *(edge[0] for edge in plan.graph.inputs[node].values())] for node in leaders]
+    for node, site in plan.sites.items():
+        groups.append([plan.graph.inputs[node][slot][0] for slot in site.replayed])
+    for group in groups:
+        for member in group[1:]:
+            leaders[leader(member)] = leader(group[0])
+    return {node: leader(node) for node in leaders}
+
+
+def find_regions(plan: Plan, forms: Mapping[Edge, Form], replays: Sequence[Replay]) -> list[Region]:
+    leaders = group_pulled_nodes(plan)
+    regions: dict[Node, Region] = defaultdict(lambda: Region(plan.count))
+    for name, edge in plan.targets.items():
+        if edge in plan.pulled:
+            regions[leaders[edge[0]]].targets[name] = edge
+    for node, leader in leaders.items():
+        regions[leader].members.append(node)
+    for edge, form in forms.items():
+        if edge in plan.pulled:
+            regions[leaders[edge[0]]].seeds[edge] = form
+    for replay in replays:
+        regions[leaders[next(iter(replay.edges.values()))[0]]].replays.append(replay)
+    return [region for region in regions.values() if region.seeds or region.replays]
+
+
+def settle_small_regions(regions: Sequence[Region], forms: dict[str, Form]) -> list[Region]:
+    """Move regions into ``forms`` while one chunk holds them all. Returns the others.
+
+    A settled region is worked out once however often it is read, and lets go of the graph.
+    """
+    room, lazy = base.CHUNK_VALUES, []
+    for region in sorted(regions, key=lambda region: region.size):
+        room -= region.count * region.size
+        if room < 0:
+            lazy.append(region)
+        else:
+            forms.update(region.settled())
+    return lazy

@@ -1,0 +1,288 @@
+"""The result of ``per_sample``: every quantity, from the forms and regions of one pass."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from eachgrad.errors import EachgradError
+from eachgrad.forms import Form
+from eachgrad.forms.base import masked
+from eachgrad.gradients import arguments
+from eachgrad.gradients.regions import Region
+from eachgrad.graph.passes import explaining_autograd_errors
+from eachgrad.kernels.gram import can_branch_on
+
+
+@contextmanager
+def exact_arithmetic(device: torch.device) -> Iterator[None]:
+    """No graph is recorded, and a caller's autocast does not narrow the sums."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(explaining_autograd_errors())
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield
+
+
+class Source:
+    """What one pass left behind. Parameters in neither ``forms`` nor a region have no gradient."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        count: int,
+        device: torch.device,
+        forms: Mapping[str, Form],
+        regions: Sequence[Region],
+    ) -> None:
+        self.parameters = parameters
+        self.count = count
+        self.device = device
+        self.forms = forms
+        self.regions = regions
+        holders: list[tuple[str, Form | Region]] = [*forms.items()]
+        holders += [(next(iter(region.targets)), region) for region in regions]
+        self._versions = [(name, t, t._version) for name, held in holders for t in held.tensors()]
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        for name, tensor, version in self._versions:
+            if tensor._version != version:
+                raise EachgradError(
+                    f"The gradients of '{name}' refer to a tensor of shape {list(tensor.shape)} "
+                    "that has since changed in place, such as the batch or a weight. Read them "
+                    "before the change, or run the forward pass again."
+                )
+        with exact_arithmetic(self.device):
+            yield
+
+    def pieces(self, regions: Sequence[Region] | None = None) -> Iterator[tuple[str, slice, Form]]:
+        """Each parameter's gradients, whole or for one run of samples after another."""
+        for name, form in self.forms.items():
+            yield name, slice(None), form
+        for region in self.regions if regions is None else regions:
+            for samples, forms in region.pieces():
+                for name, form in forms.items():
+                    yield name, samples, form
+
+    def whole_forms(self) -> Iterator[tuple[str, Form]]:
+        """Each parameter's gradients for all samples, which makes one region at a time dense."""
+        yield from self.forms.items()
+        for region in self.regions:
+            yield from region.settled().items()
+
+    def dtype(self, name: str) -> torch.dtype:
+        return torch.promote_types(self.parameters[name].dtype, torch.float32)
+
+    def zeros(self, name: str, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=self.dtype(name), device=self.parameters[name].device)
+
+
+class PerSampleGradients:
+    """The gradients ``g[n] = d losses[n] / d parameters`` of N samples, in factored form.
+
+    Nothing is divided by N unless it says so. Results are fresh tensors in the parameter's dtype,
+    or in float32 where that is narrower, keyed as ``named_parameters()`` keys them. It may be read
+    many times; if a tensor that it still refers to has changed in place, reading raises.
+
+    >>> from eachgrad import per_sample
+    >>> w = torch.zeros(2, requires_grad=True)
+    >>> grads = per_sample(torch.tensor([[3.0, 4.0], [0.0, 2.0]]) @ w, {"w": w})
+    >>> grads.norms()
+    tensor([5., 2.])
+    >>> grads.sum(weights=1 / grads.norms())
+    {'w': tensor([0.6000, 1.8000])}
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        keep: Mapping[str, Tensor],
+        interaction: str | None,
+        operations: frozenset[str],
+    ) -> None:
+        self._source = source
+        self._keep = keep
+        self._mask_versions = {name: mask._version for name, mask in keep.items()}
+        self._interaction = interaction
+        self._operations = operations
+
+    def __len__(self) -> int:
+        return self._source.count
+
+    def __repr__(self) -> str:
+        return f"PerSampleGradients({len(self)} samples, {len(self._source.parameters)} parameters)"
+
+    def masked(self, keep: Mapping[str, Tensor]) -> "PerSampleGradients":
+        """Return the same gradients, zero wherever ``keep[name]`` is False.
+
+        Each mask is a bool tensor of its parameter's shape. Parameters without one stay whole.
+        """
+        parameters = self._source.parameters
+        arguments.check_masks(keep, parameters)
+        self._check_masks()
+        masks = dict(self._keep)
+        for name, mask in keep.items():
+            mask = mask.to(parameters[name].device)
+            masks[name] = masks[name] & mask if name in masks else mask
+        return PerSampleGradients(self._source, masks, self._interaction, self._operations)
+
+    def stack(self) -> dict[str, Tensor]:
+        """Return ``{name: [N, *shape]}``, whose row n is ``g[n]``. This holds N × P values."""
+        with self._reading():
+            stacks = {name: _own(form.dense(), form) for name, form in self._source.whole_forms()}
+            return self._complete(stacks, len(self))
+
+    @overload
+    def norms(self, *, by_parameter: Literal[False] = False) -> Tensor: ...
+    @overload
+    def norms(self, *, by_parameter: Literal[True]) -> dict[str, Tensor]: ...
+    def norms(self, *, by_parameter: bool = False) -> Tensor | dict[str, Tensor]:
+        """Return ``|g[n]|`` over all parameters, of shape [N], or ``{name: [N]}``."""
+        source = self._source
+        with self._reading():
+            parts: dict[str, list[Tensor]] = {name: [] for name in source.parameters}
+            for name, _, form in source.pieces():
+                parts[name].append(form.squared_norms(self._keep.get(name)))
+            squares = {name: self._joined(name, runs) for name, runs in parts.items()}
+            if by_parameter:
+                return {name: values.sqrt() for name, values in squares.items()}
+            return self._total(list(squares.values())).sqrt()
+
+    def sum(self, weights: Tensor | Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """Return ``{name: Σ weights[n] g[n]}``; without weights, what ``backward`` would give.
+
+        ``weights`` has shape [N], or maps every name to such a tensor. A sample of weight zero
+        contributes exactly zero, even if its gradient is NaN.
+        """
+        source = self._source
+        by_name = self._weights_by_name(weights)
+        with self._reading():
+            sums: dict[str, Tensor] = {}
+            by_pieces = []
+            for region in source.regions:
+                first, *others = (by_name[name] for name in region.targets)
+                if region.can_sum_first and all(other is first for other in others):
+                    seeds = {edge: first.sum(form) for edge, form in region.seeds.items()}
+                    pulled = (grad.clone() for grad in region.pull(seeds))
+                    sums.update(zip(region.targets, pulled, strict=True))
+                else:
+                    by_pieces.append(region)
+            for name, samples, form in source.pieces(by_pieces):
+                _accumulate(sums, name, by_name[name].sum(form, samples))
+            return self._complete(sums)
+
+    def sum_of_squares(self) -> dict[str, Tensor]:
+        """Return ``{name: Σ g[n]²}``, element by element."""
+        with self._reading():
+            sums: dict[str, Tensor] = {}
+            for name, _, form in self._source.pieces():
+                _accumulate(sums, name, form.sum_of_squares())
+            return self._complete(sums)
+
+    def variance(self) -> dict[str, Tensor]:
+        """Return ``{name: Σ (g[n] − mean)² / N}``, element by element. It is never negative."""
+        with self._reading():
+            variances = {name: form.variance() for name, form in self._source.whole_forms()}
+            return self._complete(variances)
+
+    def gram(self) -> Tensor:
+        """Return the inner products ``⟨g[m], g[n]⟩`` over all parameters, of shape [N, N]."""
+        source = self._source
+        with self._reading():
+            total = self._total([source.zeros(name) for name in source.parameters])
+            total = total.new_zeros(len(self), len(self))
+            for name, form in source.whole_forms():
+                total += form.gram(self._keep.get(name)).to(total)
+            return total
+
+    def dot(self, direction: Mapping[str, Tensor]) -> Tensor:
+        """Return ``⟨g[n], direction⟩``, of shape [N]. ``direction`` has every parameter's name."""
+        source = self._source
+        arguments.check_names("direction", direction, source.parameters, complete=True)
+        for name, parameter in source.parameters.items():
+            place = f"direction['{name}']"
+            arguments.check_shape(place, direction[name], parameter.shape, "like the parameter")
+        with self._reading():
+            parts: dict[str, list[Tensor]] = {name: [] for name in source.parameters}
+            for name, _, form in source.pieces():
+                along = direction[name].to(form.tensors()[0])
+                parts[name].append(form.dot(masked(along, self._keep.get(name))))
+            return self._total([self._joined(name, runs) for name, runs in parts.items()])
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        self._check_masks()
+        with self._source.reading():
+            yield
+
+    def _check_masks(self) -> None:
+        for name, version in self._mask_versions.items():
+            if self._keep[name]._version != version:
+                raise EachgradError(
+                    f"keep['{name}'] has changed in place since masked() was called. "
+                    "Call masked() again on the unmasked gradients."
+                )
+
+    def _weights_by_name(
+        self, weights: Tensor | Mapping[str, Tensor] | None
+    ) -> dict[str, "_Weights"]:
+        names, meaning = self._source.parameters, "one weight per sample"
+        if not isinstance(weights, Mapping):
+            if weights is not None:
+                arguments.check_shape("weights", weights, (len(self),), meaning)
+            return dict.fromkeys(names, _Weights(weights))
+        arguments.check_names("weights", weights, names, complete=True)
+        for name, values in weights.items():
+            arguments.check_shape(f"weights['{name}']", values, (len(self),), meaning)
+        return {name: _Weights(values) for name, values in weights.items()}
+
+    def _joined(self, name: str, runs: Sequence[Tensor]) -> Tensor:
+        """One value per sample, from the runs of samples."""
+        if not runs:
+            return self._source.zeros(name, len(self))
+        return (runs[0] if len(runs) == 1 else torch.cat(list(runs))).to(self._source.dtype(name))
+
+    def _total(self, values: Sequence[Tensor]) -> Tensor:
+        return torch.stack([value.to(self._source.device) for value in values]).sum(0)
+
+    def _complete(self, found: Mapping[str, Tensor], *leading: int) -> dict[str, Tensor]:
+        """Fresh results, masked, in the parameters' order and dtype, with zeros for the rest."""
+        source, results = self._source, {}
+        for name, parameter in source.parameters.items():
+            if name not in found:
+                results[name] = source.zeros(name, *leading, *parameter.shape)
+                continue
+            results[name] = masked(found[name].to(source.dtype(name)), self._keep.get(name))
+        return results
+
+
+class _Weights:
+    """Sample weights, and which of them are zero: 0 × NaN is NaN, so those are taken out first."""
+
+    def __init__(self, values: Tensor | None) -> None:
+        self._values = None if values is None else values.detach()
+        self._dropped = None if values is None else values == 0
+        if self._dropped is not None and can_branch_on(self._dropped) and not self._dropped.any():
+            self._dropped = None
+
+    def sum(self, form: Form, samples: slice = slice(None)) -> Tensor:
+        if self._values is None:
+            return form.weighted_sum(None)
+        like = form.tensors()[0]
+        if self._dropped is not None:
+            form = form.without(self._dropped[samples].to(like.device))
+        return form.weighted_sum(self._values[samples].to(like))
+
+
+def _accumulate(sums: dict[str, Tensor], name: str, term: Tensor) -> None:
+    sums[name] = sums[name].add_(term) if name in sums else term
+
+
+def _own(grads: Tensor, form: Form) -> Tensor:
+    """``grads`` as a contiguous tensor that shares no memory with ``form``."""
+    shares = grads.untyped_storage().data_ptr() == form.tensors()[0].untyped_storage().data_ptr()
+    return grads.clone(memory_format=torch.contiguous_format) if shares else grads.contiguous()

@@ -1,0 +1,56 @@
+"""Keeping one sample's NaN from the others where a zero gradient is all that separates them.
+
+The probe and the generic path silence a sample by zeroing its gradient, but 0 × NaN is NaN.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from eachgrad.errors import NotSeparable
+
+_LARGE = 2.0**15  # Stands in for inf: it fits float16, and exp(-_LARGE) is still zero.
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.layout is torch.strided
+
+
+class FiniteInputs(TorchDispatchMode):
+    """Runs every operation with finite stand-ins for its NaN and inf inputs.
+
+    A result that is the same under two values of ``fill`` does not depend on the stand-ins.
+    """
+
+    def __init__(self, fill: float) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._fill = fill
+
+    def _finite(self, tensor: Tensor) -> Tensor:
+        if not _is_real(tensor):
+            return tensor
+        return tensor.nan_to_num(self._fill, self._fill * _LARGE, -self._fill * _LARGE)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view or torch.Tag.inplace_view in func.tags or "empty" in func.__name__:
+            return func(*args, **kwargs)
+        written = args[:1] if func._schema.is_mutable and "out" not in kwargs else ()
+        for tensor in tree_leaves(written):
+            if isinstance(tensor, Tensor) and _is_real(tensor):
+                tensor.copy_(self._finite(tensor))
+        result = func(
+            *written, *tree_map_only(Tensor, self._finite, args[len(written) :]), **kwargs
+        )
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor) and _is_real(tensor) and bool(tensor.isnan().any()):
+                if torch.Tag.pointwise not in func.tags:
+                    raise NotSeparable(
+                        f"One sample makes {func} return NaN, and eachgrad cannot keep that from "
+                        "the other samples here. Remove the sample, or run the samples one by one."
+                    )
+                tensor.masked_fill_(tensor.isnan(), 0)  # 0 / 0, where the gradient was silenced.
+        return result

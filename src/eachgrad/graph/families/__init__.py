@@ -1,0 +1,5 @@
+"""Derivations for torch's own operations, one module per family. Importing registers them."""
+
+from eachgrad.graph.families import indexing, layers, movement, pointwise, reductions, strided
+
+__all__ = ["indexing", "layers", "movement", "pointwise", "reductions", "strided"]

@@ -1,0 +1,149 @@
+"""The one place that reads autograd's semi-private attributes.
+
+``tests/graph/test_nodes.py`` fails when a torch release changes them.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.checkpoint import GraphExecGroup
+
+Node: TypeAlias = Any
+Edge: TypeAlias = tuple[Node, int]  # A node, and one output of the operation that it undoes.
+Shape: TypeAlias = tuple[int, ...]
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    edge = get_gradient_edge(tensor)
+    return edge.node, edge.output_nr
+
+
+def gradient_edges(edges: Sequence[Edge]) -> Any:
+    """``edges`` as ``torch.autograd.grad`` takes them."""
+    return [GradientEdge(*edge) for edge in edges]
+
+
+def name(node: Node) -> str:
+    return type(node).__name__
+
+
+def is_custom(node: Node) -> bool:
+    """Whether a ``torch.autograd.Function`` made the node, so that it may compute anything."""
+    return isinstance(node, BackwardCFunction)
+
+
+def function_class(node: Node) -> type | None:
+    return getattr(node, "_forward_cls", None)
+
+
+def operation(node: Node) -> str:
+    """The name without the overload for torch's own nodes: ``Mul`` for ``MulBackward1``."""
+    return "" if is_custom(node) else _without_overload(name(node))
+
+
+@lru_cache(maxsize=1024)
+def _without_overload(node_name: str) -> str:
+    return re.sub(r"Backward\d+$", "", node_name)
+
+
+def sequence_number(node: Node) -> int:
+    """Later operations of one thread have higher numbers."""
+    return int(node._sequence_nr())
+
+
+def next_sequence_number() -> int:
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def metadata(edge: Edge) -> Any:
+    """The ``shape``, ``dtype`` and ``device`` of the tensor at ``edge``."""
+    return edge[0]._input_metadata[edge[1]]
+
+
+def output_count(node: Node) -> int:
+    return len(node._input_metadata)
+
+
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def saves(node: Node, attribute: str) -> bool:
+    return is_custom(node) or hasattr(type(node), f"_saved_{attribute}")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, Tensor):
+        return value.detach()
+    # Negative dimensions come back as unsigned 64-bit integers.
+    return value - 2**64 if isinstance(value, int) and value >= 2**63 else value
+
+
+class Saved:
+    """Reads what nodes saved in the forward pass, for the length of one backward pass.
+
+    A non-reentrant checkpoint hands out each tensor once per execution group. Reading in a group
+    of our own leaves the backward pass its copy, and recomputes each region once for all reads.
+    """
+
+    def __init__(self) -> None:
+        self._group = GraphExecGroup()
+
+    def read(self, node: Node, attribute: str) -> Any:
+        """A custom Function's ``save_for_backward`` tuple is called ``tensors``."""
+        prefix = "saved_" if is_custom(node) else "_saved_"
+        engine: Any = torch._C
+        outer = engine._get_graph_exec_group()
+        engine._set_graph_exec_group(self._group)
+        try:
+            return _plain(getattr(node, prefix + attribute))
+        finally:
+            engine._set_graph_exec_group(outer)
+
+
+def setting(node: Node, attribute: str) -> Any:
+    """A saved value that is not a tensor: a dimension, a stride, a flag."""
+    return _plain(getattr(node, f"_saved_{attribute}"))
+
+
+def call(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """One node's vector-Jacobian product, one gradient per slot, as the engine would give it.
+
+    During a backward pass a node skips the gradients that the pass skips, so call it outside.
+    """
+    with GraphExecGroup():  # Recompute a checkpointed region once, not once per saved tensor.
+        results = _call_custom(node, grads) if is_custom(node) else node(*grads)
+    results = results if isinstance(results, (tuple, list)) else [results]
+    return [
+        None if grad is None or edge[0] is None else _conformed(grad, edge)
+        for grad, edge in zip(results, node.next_functions, strict=False)
+    ]
+
+
+def _conformed(grad: Tensor, edge: Edge) -> Tensor:
+    wanted = metadata(edge)
+    grad = grad.to_dense() if grad.is_sparse else grad
+    return grad.sum_to_size(wanted.shape).to(wanted.device, wanted.dtype)
+
+
+def _call_custom(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    # The engine fills in missing gradients with zeros.
+    filled = [
+        torch.zeros(list(meta.shape), dtype=meta.dtype, device=meta.device)
+        if grad is None
+        else grad
+        for grad, meta in zip(grads, node._input_metadata, strict=True)
+    ]
+    results = node.apply(*filled)
+    results = results if isinstance(results, tuple) else (results,)
+    # `backward` returns one value per argument, but only tensors have edges.
+    wanted = (grad for grad, needed in zip(results, node.needs_input_grad, strict=False) if needed)
+    return [None if child is None else next(wanted) for child, _ in node.next_functions]

@@ -1,0 +1,119 @@
+"""Finding ownership by experiment, for one batch, below a node that no derivation covers.
+
+Each sample gets a code: the half of the backward passes in which its loss takes part. A slice
+whose gradient is non-zero in exactly the passes of one code is that sample's. No code contains
+another, so a slice that two samples reach matches none. The test is for exact zeros, so it holds in
+any precision, and a sample with a huge gradient cannot hide one with a tiny gradient.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import combinations, count, islice
+from math import comb
+
+import torch
+from torch import Tensor
+
+from eachgrad.graph import nodes
+from eachgrad.graph.containment import FiniteInputs
+from eachgrad.graph.layout import NOBODY, Layout
+from eachgrad.graph.nodes import Edge, Shape
+from eachgrad.graph.passes import visit_gradients
+from eachgrad.graph.walk import Graph
+
+# One entry per dimension: the largest magnitude in each of its slices.
+Profile = list[Tensor]
+
+
+def codes(samples: int) -> Tensor:
+    """``[passes, samples]``: who takes part in which pass. 16 samples need 6, and 924 need 12."""
+    passes = next(m for m in count(2) if comb(m, m // 2) >= samples)
+    table = torch.zeros(passes, samples, dtype=torch.bool, device="cpu")
+    for sample, code in enumerate(islice(combinations(range(passes), passes // 2), samples)):
+        table[list(code), sample] = True
+    return table
+
+
+def probe(root: Tensor, graph: Graph, edges: Sequence[Edge]) -> dict[Edge, Layout | None]:
+    """Each edge's layout, or None where samples share it. ``root`` has the samples on dim 0."""
+    table = codes(len(root))
+    passes = _profiles(root, graph, edges, table)
+    poisoned = any(not part.isfinite().all() for one in passes for p in one.values() for part in p)
+    if poisoned:
+        with FiniteInputs(1.0):
+            passes = _profiles(root, graph, edges, table)
+    return {
+        edge: _layout(graph.shapes[edge], [one.get(edge) for one in passes], table, poisoned)
+        for edge in edges
+    }
+
+
+def _profiles(
+    root: Tensor, graph: Graph, edges: Sequence[Edge], table: Tensor
+) -> list[dict[Edge, Profile]]:
+    # Unequal weights keep two samples' gradients from cancelling.
+    weights = 1 + torch.rand(root.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    by_node = {node: set[int]() for node, _ in edges}
+    for node, output in edges:
+        by_node[node].add(output)
+
+    def note(found: dict[Edge, Profile], node: nodes.Node, grads: Sequence[Tensor | None]) -> None:
+        for output in by_node[node]:
+            if (grad := grads[output]) is not None:
+                found[node, output] = _profile(grad)
+
+    passes: list[dict[Edge, Profile]] = []
+    for members in table:
+        passes.append({})
+        cotangent = (weights * members.view(-1, *[1] * (root.dim() - 1))).to(root)
+        visit = partial(note, passes[-1])
+        visit_gradients(root, cotangent, graph, by_node, visit, retain_graph=True)
+    return passes
+
+
+def _profile(grad: Tensor) -> Profile:
+    size = torch.atleast_1d(grad.to_dense().abs())
+    parts = []
+    while size.dim() > 1:
+        parts.append(size.flatten(1).amax(1))
+        size = size.amax(0)
+    return [part.cpu() for part in [*parts, size]]
+
+
+def _layout(
+    shape: Shape, profiles: Sequence[Profile | None], table: Tensor, poisoned: bool
+) -> Layout | None:
+    shape, samples = shape or (1,), table.shape[1]
+    irregular = None
+    for dim, length in enumerate(shape):
+        sizes = [torch.zeros(length, device="cpu") if p is None else p[dim] for p in profiles]
+        owners = _owners(sizes, table)
+        if owners is None:
+            continue
+        # A slice without a gradient can go to anybody, unless its real gradient may be NaN.
+        free = (owners == NOBODY) & (not poisoned)
+        index = torch.arange(length, device="cpu")
+        for run in range(length // samples, 0, -1):
+            if length % (run * samples) == 0 and (free | (owners == index // run % samples)).all():
+                return Layout.along(shape, dim, samples, run)
+        if irregular is None:
+            block = Layout.along(shape, dim, length).block if length > 1 else 1
+            irregular = Layout(block, length, tuple(owners.tolist()))
+    return irregular
+
+
+def _owners(sizes: Sequence[Tensor], table: Tensor) -> Tensor | None:
+    """Each slice's sample, from its largest magnitude in each pass."""
+    rounding = max(torch.finfo(size.dtype).eps for size in sizes) ** 0.5
+    stacked = torch.stack([size.double() for size in sizes])
+    present, largest = stacked != 0, stacked.amax(0)
+    # A backward function that rescales by the whole batch gives a slice another size in each pass.
+    if (present & (largest - stacked > rounding * largest)).any():
+        return None
+    powers = 2 ** torch.arange(len(table), device="cpu")
+    known, samples = (powers @ table.long()).sort()
+    seen = powers @ present.long()
+    place = torch.searchsorted(known, seen).clamp(max=len(known) - 1)
+    if ((known[place] != seen) & (seen != 0)).any():
+        return None
+    return torch.where(seen == 0, NOBODY, samples[place])

@@ -1,0 +1,74 @@
+"""The part of an autograd graph that lies between a tensor and some parameters."""
+
+from collections.abc import Collection
+
+from eachgrad.errors import EachgradError
+from eachgrad.graph import nodes
+from eachgrad.graph.nodes import Edge, Node, Shape
+
+# Through these, a parameter is still plainly a parameter.
+_VIEWS = frozenset(
+    {"T", "Transpose", "Permute", "View", "UnsafeView", "ReshapeAlias", "Alias", "Clone"}
+    | {"ToCopy", "Squeeze", "Unsqueeze", "Slice", "Select", "Split", "SplitWithSizes", "Unbind"}
+)
+
+
+class Graph:
+    """The edges on a path from ``root`` to one of ``targets``, without those of empty tensors."""
+
+    def __init__(self, root: Edge, targets: Collection[Edge]) -> None:
+        self.root = root
+        self.order: list[Node] = []  # Each node comes before the nodes that made its inputs.
+        self.inputs: dict[Node, dict[int, Edge]] = {}  # By slot.
+        self.outputs: dict[Node, set[int]] = {}
+        self.shapes: dict[Edge, Shape] = {}
+        self.weights: set[Edge] = set(targets)  # Parameters, and their views and casts.
+        self._targets = frozenset(targets)
+        self.all_nodes = _producers_first(root[0])
+        for node in self.all_nodes:
+            self._add(node)
+        reached = {root[0]: {root[1]}} if self._matters(root) else {}
+        for node in reversed(self.all_nodes):
+            if node in reached:
+                self.order.append(node)
+                self.outputs[node] = reached[node]
+                for child, output in self.inputs[node].values():
+                    reached.setdefault(child, set()).add(output)
+
+    def edges(self, node: Node) -> list[Edge]:
+        """The edges by which gradients reach ``node``."""
+        return [(node, output) for output in sorted(self.outputs[node])]
+
+    def _add(self, node: Node) -> None:
+        if nodes.name(node) == "CheckpointFunctionBackward":
+            raise EachgradError(
+                "The model uses a reentrant checkpoint, which hides its parameters from the "
+                "autograd graph. Pass use_reentrant=False to torch.utils.checkpoint."
+            )
+        slots = enumerate(node.next_functions)
+        inputs = self.inputs[node] = {slot: edge for slot, edge in slots if self._matters(edge)}
+        if inputs.get(0) in self.weights and nodes.operation(node) in _VIEWS:
+            self.weights.update((node, output) for output in range(nodes.output_count(node)))
+
+    def _matters(self, edge: Edge) -> bool:
+        if edge[0] is None or not (self.inputs[edge[0]] or edge in self._targets):
+            return False
+        if edge not in self.shapes:
+            self.shapes[edge] = tuple(nodes.metadata(edge).shape)
+        return 0 not in self.shapes[edge]
+
+
+def _producers_first(root: Node) -> list[Node]:
+    order, seen = [], {root, None}
+    stack = [(root, iter(root.next_functions))]  # No recursion: a recurrent graph is deep.
+    while stack:
+        node, edges = stack[-1]
+        for child, _ in edges:
+            if child not in seen:
+                seen.add(child)
+                stack.append((child, iter(child.next_functions)))
+                break
+        else:
+            order.append(node)
+            stack.pop()
+    return order

@@ -1,0 +1,44 @@
+"""Convolution and transposed convolution, in one to three dimensions."""
+
+from torch import Tensor
+
+from eachgrad.forms import Dense, Form, Patches
+from eachgrad.kernels.convolution import Geometry
+from eachgrad.rules.registry import rule
+from eachgrad.rules.site import Site
+
+_SETTINGS = ["stride", "padding", "dilation", "groups", "transposed"]
+
+
+def _patches(site: Site, inputs: Tensor, output_grads: Tensor) -> Form:
+    rank = len(site.shape) - 2
+    # One value stands for every dimension.
+    stride, padding, dilation = (
+        site.saved(name) * (rank // len(site.saved(name))) for name in _SETTINGS[:3]
+    )
+    geometry = Geometry(site.shape, stride, padding, dilation, site.saved("groups"))
+    # A transposed convolution is the input gradient of an ordinary one, so the roles swap.
+    if site.saved("transposed"):
+        inputs, output_grads = output_grads, inputs
+    return Patches(site.by_sample(inputs), site.by_sample(output_grads), geometry)
+
+
+@rule("ConvolutionBackward0", 1, reads=["input", *_SETTINGS])
+def weight(site: Site) -> Form:
+    return _patches(site, site.saved("input"), site.grad)
+
+
+@rule("ConvolutionBackward0", 2)
+def bias(site: Site) -> Form:
+    return Dense(site.by_sample(site.grad.sum(tuple(range(2, site.grad.dim())))).sum(1))
+
+
+def _input_gradient_only(site: Site) -> bool:
+    return site.along(0) and site._layouts.keys() == {0}
+
+
+@rule(
+    "ConvolutionBackwardBackward0", 2, when=_input_gradient_only, reads=["grad_output", *_SETTINGS]
+)
+def weight_in_gradient_penalty(site: Site) -> Form:
+    return _patches(site, site.grad, site.saved("grad_output"))

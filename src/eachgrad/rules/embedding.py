@@ -1,0 +1,96 @@
+"""Look-ups in a table: Embedding, EmbeddingBag and indexing."""
+
+from math import prod
+
+import torch
+from torch import Tensor
+
+from eachgrad.forms import Form, Reshape, Rows, move
+from eachgrad.graph import layout
+from eachgrad.rules.registry import rule
+from eachgrad.rules.site import Site
+
+_SUM, _MEAN, _MAX = range(3)  # EmbeddingBag's modes.
+
+
+def _rows(site: Site, indices: Tensor) -> Rows:
+    """For an output that is ``table[indices]``."""
+    ids = site.by_sample(indices.long()).reshape(site.count, -1)
+    values = site.by_sample(site.grad).reshape(site.count, -1, prod(site.shape[1:]))
+    return Rows(ids, values, site.shape[0])
+
+
+def _along_the_indices(site: Site) -> bool:
+    return site.along(*range(len(site.output_shape) - len(site.shape) + 1))
+
+
+@rule(
+    "EmbeddingBackward0",
+    0,
+    when=_along_the_indices,
+    reads=["indices", "padding_idx", "scale_grad_by_freq"],
+)
+def embedding(site: Site) -> Form:
+    rows = _rows(site, site.saved("indices"))
+    values = rows.values
+    if site.saved("padding_idx") >= 0:
+        values = values.masked_fill((rows.indices == site.saved("padding_idx"))[..., None], 0)
+    if site.saved("scale_grad_by_freq"):  # Autograd counts over the batch; a record counts alone.
+        real = site.by_sample(torch.ones_like(site.saved("indices"))).reshape(site.count, -1)
+        counts = real.new_zeros(site.count, rows.rows).scatter_add_(1, rows.indices, real)
+        values = values / counts.gather(1, rows.indices).clamp(min=1)[..., None]
+    return Rows(rows.indices, values, rows.rows)
+
+
+def _one_integer_index(site: Site) -> bool:
+    first, *others = site.saved("indices")
+    is_integer = first is not None and first.dtype in (torch.int32, torch.int64)
+    return is_integer and all(index is None for index in others) and _along_the_indices(site)
+
+
+@rule("IndexBackward0", 0, when=_one_integer_index, reads=["indices"])
+def indexed_table(site: Site) -> Form:
+    return move(_rows(site, site.saved("indices")[0] % site.shape[0]), Reshape(site.shape))
+
+
+def _selects_rows(site: Site) -> bool:
+    return len(site.shape) > 0 and site.saved("dim") % len(site.shape) == 0 and site.along(0)
+
+
+@rule("IndexSelectBackward0", 0, when=_selects_rows, reads=["dim", "index"])
+def selected_rows(site: Site) -> Form:
+    return move(_rows(site, site.saved("index").view(-1)), Reshape(site.shape))
+
+
+def _unscaled_bags(site: Site) -> bool:
+    return site.along(0) and not site.saved("scale_grad_by_freq")
+
+
+_BAG = ["indices", "offsets", "mode", "padding_idx", "per_sample_weights", "result3"]
+
+
+@rule("EmbeddingBagBackward0", 0, when=_unscaled_bags, reads=[*_BAG, "scale_grad_by_freq"])
+def embedding_bag(site: Site) -> Form:
+    indices, offsets, grad = site.saved("indices").long(), site.saved("offsets"), site.grad
+    places = torch.arange(len(indices), device=indices.device)
+    bags = torch.searchsorted(offsets.long().contiguous(), places, right=True) - 1
+    counted = (bags < len(grad)) & (indices != site.saved("padding_idx"))
+    bags = bags.clamp(max=len(grad) - 1)
+    sizes = grad.new_zeros(len(grad)).index_add_(0, bags, counted.to(grad.dtype))[:, None]
+    if site.saved("mode") == _MAX:
+        return _maximum_of_bags(site, grad.masked_fill(sizes == 0, 0))
+    values = (grad / sizes.clamp(min=1) if site.saved("mode") == _MEAN else grad)[bags]
+    if site.saved("per_sample_weights") is not None:
+        values *= site.saved("per_sample_weights")[:, None]
+    owners = torch.where(counted, site._owners(bags.device)[bags], layout.NOBODY)
+    ids, values = (layout.by_sample(part, 0, owners, site.count) for part in (indices, values))
+    return Rows(ids, values, site.shape[0])
+
+
+def _maximum_of_bags(site: Site, grad: Tensor) -> Form:
+    """Each column has its own winning row, so look up single elements of the flattened table."""
+    rows, columns = site.shape
+    winners = site.saved("result3")[: len(grad)].long().clamp(0, rows - 1)
+    elements = winners * columns + torch.arange(columns, device=grad.device)
+    ids, values = (site.by_sample(part).reshape(site.count, -1) for part in (elements, grad))
+    return move(Rows(ids, values[..., None], rows * columns), Reshape(site.shape))

@@ -1,0 +1,133 @@
+"""What a rule is given."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from eachgrad.errors import InvalidArgument
+from eachgrad.graph import layout, nodes
+from eachgrad.graph.layout import Layout
+from eachgrad.graph.nodes import Node, Shape
+
+Result = TypeVar("Result")
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """``tensor`` in float32 if its floats are narrower."""
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
+class Site:
+    """An operation at which the samples' gradients would be added up on their way to a parameter.
+
+    A rule's ``when`` sees it before the backward pass, and may use all but its tensors.
+    """
+
+    def __init__(self, node: Node, layouts: dict[int, Layout], count: int) -> None:
+        self.node = node
+        """The autograd node. For a ``torch.autograd.Function`` it is the ``ctx``."""
+        self.count = count
+        """The number of samples, N."""
+        self.slot = 0
+        """Which of the operation's tensor inputs the rule is for."""
+        self.grads: Sequence[Tensor | None] = ()
+        """The gradient of each of the operation's outputs."""
+        self._layouts = layouts
+        self._output = min(layouts)
+        self.output_shape: Shape = tuple(nodes.metadata((node, self._output)).shape)
+        """The shape of ``grad``."""
+        self._axis = layouts[self._output].axis(self.output_shape)
+        self._saved: nodes.Saved | None = None
+        self._memo: dict[Any, Any] = {}
+
+    @property
+    def grad(self) -> Tensor:
+        """The gradient of the first output that the losses use, in float32 or wider."""
+        return self.once(_first_grad)
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the input at ``slot``, and so of the form that the rule returns."""
+        return tuple(nodes.metadata(self.node.next_functions[self.slot]).shape)
+
+    @property
+    def dim(self) -> int | None:
+        """The dimension of ``grad`` along which the samples lie. None for a single sample."""
+        return None if self._axis is None else self._axis[0]
+
+    def along(self, *dims: int) -> bool:
+        """Whether the samples lie along one of ``dims`` of ``grad``, as a single sample does."""
+        return self.count == 1 or self.dim in dims
+
+    def saved(self, name: str) -> Any:
+        """What the node saved: ``_saved_<name>``, or a Function's ``saved_tensors`` as ``tensors``.
+
+        Tensors are detached, and float32 or wider.
+        """
+        if name not in self._memo:
+            value = (self._saved or nodes.Saved()).read(self.node, name)
+            if isinstance(value, tuple):
+                value = tuple(widened(v) if isinstance(v, Tensor) else v for v in value)
+            self._memo[name] = widened(value) if isinstance(value, Tensor) else value
+        return self._memo[name]
+
+    def once(self, compute: Callable[["Site"], Result]) -> Result:
+        """``compute(self)``, worked out once for all the slots of this site."""
+        if compute not in self._memo:
+            self._memo[compute] = compute(self)
+        result: Result = self._memo[compute]
+        return result
+
+    def by_sample(self, tensor: Tensor, dim: int | None = None) -> Tensor:
+        """Return ``[N, *tensor.shape]``, with ``dim`` cut down to the part that each sample owns.
+
+        Dimension ``dim`` of ``tensor`` must line up with the samples' dimension of ``grad``, which
+        is also the default. Samples that own less than others are padded with zeros.
+        """
+        if self._axis is None:
+            return tensor.unsqueeze(0)
+        dim = self._axis[0] if dim is None else dim % tensor.dim()
+        if tensor.shape[dim] != self.output_shape[self._axis[0]]:
+            raise InvalidArgument(
+                f"The rule for {nodes.name(self.node)} gave by_sample a tensor of shape "
+                f"{list(tensor.shape)}, whose dimension {dim} does not line up with dimension "
+                f"{self.dim} of the output, of shape {list(self.output_shape)}. Pass the right dim."
+            )
+        if self._layouts[self._output].owners is not None:
+            return layout.by_sample(tensor, dim, self._owners(tensor.device), self.count)
+        turns: Tensor = tensor.unflatten(dim, (-1, self.count, self._axis[1]))
+        return turns.movedim(dim + 1, 0).flatten(dim + 1, dim + 2)
+
+    def _owners(self, device: torch.device) -> Tensor:
+        """The sample that owns each index along ``dim``."""
+        dim, run = self._axis or (0, 1)
+        return self._layouts[self._output].owner_of(self.output_shape[dim], run, device)
+
+    def _is_regular_enough(self) -> bool:
+        """Whether ``by_sample`` means the same for every output, and the numbers are real."""
+        edges = [(self.node, output) for output in self._layouts]
+        if not all(nodes.metadata(edge).dtype.is_floating_point for edge in edges):
+            return False
+        if self.count == 1 or len(edges) == 1:
+            return self.count == 1 or self._axis is not None
+        turns = set()
+        for edge, owners in zip(edges, self._layouts.values(), strict=True):
+            axis = owners.axis(tuple(nodes.metadata(edge).shape))
+            turns.add(axis and (axis[1], owners.owners))
+        return len(turns) == 1 and None not in turns
+
+    def _arrive(self, grads: Sequence[Tensor | None], saved: nodes.Saved) -> None:
+        self.grads, self._saved = grads, saved
+
+    def _leave(self) -> None:
+        self.grads, self._saved, self._memo = (), None, {}
+
+
+def _first_grad(site: Site) -> Tensor:
+    grad = site.grads[site._output]
+    if grad is None:
+        meta = nodes.metadata((site.node, site._output))
+        grad = torch.zeros(site.output_shape, dtype=meta.dtype, device=meta.device)
+    return widened(grad)
