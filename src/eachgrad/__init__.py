@@ -30,7 +30,7 @@ __all__ = [
     "rules",
 ]
 
-_LAZY_MODULES = ("export", "nn", "privacy")
+_LAZY_MODULES = ("export", "nn", "parallel", "privacy")
 _LAZY_NAMES = {"PrivateTrainer": "privacy", "tuned_kernels": "kernels"}
 
 

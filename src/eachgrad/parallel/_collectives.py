@@ -1,0 +1,120 @@
+"""Differentiable communication, on plain local tensors.
+
+A tensor is either *whole*, the same on every rank and so is its gradient, or *local*, a rank's own
+slice or partial sum. Each function here is linear and its backward is another of them, so
+derivatives of any order are right.
+
+| function  | from  | to    | backward   |
+| all_sum   | local | whole | fork       |
+| fork      | whole | local | all_sum    |
+| gather    | local | whole | take       |
+| take      | whole | local | gather     |
+| exchange  | local | local | exchange   |
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import Function
+
+from eachgrad.parallel._layout import Layout
+from eachgrad.parallel._ranks import Holdings, Ranks
+
+
+def all_sum(x: Tensor, ranks: Ranks) -> Tensor:
+    """Add up every rank's partial result."""
+    return applied(AllSum, x, ranks)
+
+
+def fork(x: Tensor, ranks: Ranks) -> Tensor:
+    """Let each rank use a whole tensor in its own way. The uses' gradients add up."""
+    return applied(Fork, x, ranks) if x.requires_grad and torch.is_grad_enabled() else x
+
+
+def gather(x: Tensor, layout: Layout) -> Tensor:
+    """Join the ranks' slices."""
+    return applied(Gather, x, layout)
+
+
+def take(x: Tensor, layout: Layout) -> Tensor:
+    """Copy this rank's slice out of a whole tensor."""
+    return applied(Take, x, layout)
+
+
+def exchange(x: Tensor, ranks: Ranks, dim: int, held: Holdings, wanted: Holdings) -> Tensor:
+    """Fetch the slices wanted here: a halo, a new layout, or sums of overlapping results."""
+    return x if held == wanted else applied(Exchange, x, ranks, dim, held, wanted)
+
+
+def tabulate(x: Tensor, ranks: Ranks, dim: int, start: int, size: int) -> Tensor:
+    """Add ``x`` at index ``start`` into a whole table. For small summaries: it is an all-reduce."""
+    return all_sum(pad_along(x, dim, start, size - start - x.shape[dim]), ranks)
+
+
+def pad_along(x: Tensor, dim: int, before: int, after: int, value: float = 0) -> Tensor:
+    return F.pad(x, [0, 0] * (x.ndim - 1 - dim) + [before, after], value=value)
+
+
+def applied(function: type[Function], *args: Any) -> Tensor:
+    result: Tensor = function.apply(*args)
+    return result
+
+
+class AllSum(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
+        return ranks.combined(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return fork(grad, ctx.ranks), None
+
+
+class Fork(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return all_sum(grad, ctx.ranks), None
+
+
+class Gather(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layout: Layout) -> Tensor:
+        ctx.layout = layout
+        return layout.ranks.transfer(x, layout.dim, layout.holdings, layout.everything)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return take(grad, ctx.layout), None
+
+
+class Take(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layout: Layout) -> Tensor:
+        ctx.layout = layout
+        start, stop = layout.own
+        return x.narrow(layout.dim, start, stop - start).clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return gather(grad, ctx.layout), None
+
+
+class Exchange(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, ranks: Ranks, dim: int, held: Holdings, wanted: Holdings
+    ) -> Tensor:
+        ctx.ranks, ctx.dim, ctx.held, ctx.wanted = ranks, dim, held, wanted
+        return ranks.transfer(x, dim, held, wanted)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return exchange(grad, ctx.ranks, ctx.dim, ctx.wanted, ctx.held), None, None, None, None

@@ -1,0 +1,92 @@
+"""Between a DTensor and its local tensor, with explicit shapes and derivatives of any order.
+
+DTensor's own `from_local` stops being differentiable when its gradient arrives in another
+placement, and infers the wrong shape for uneven shards.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from eachgrad.errors import InvalidArgument
+from eachgrad.parallel._collectives import applied
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How a DTensor of a given shape lies on its mesh."""
+
+    mesh: DeviceMesh
+    placements: tuple[Placement, ...]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, x: DTensor) -> "Spread":
+        return cls(x.device_mesh, tuple(x.placements), tuple(x.shape))
+
+    def wrap(self, local: Tensor) -> DTensor:
+        """The DTensor around a local tensor, outside the autograd graph."""
+        return DTensor.from_local(
+            local.detach().contiguous(),
+            self.mesh,
+            self.placements,
+            shape=torch.Size(self.shape),
+            stride=torch.empty(self.shape, device="meta").stride(),
+        )
+
+
+def settled(x: DTensor, place: str) -> DTensor:
+    """Finish any pending reduction, which leaves only `Shard` and `Replicate` placements."""
+    placements = [Replicate() if p.is_partial() else p for p in x.placements]
+    if any(type(placement) not in (Shard, Replicate) for placement in placements):
+        raise InvalidArgument(
+            f"{place}: the placements {x.placements} are not supported. "
+            "Redistribute the tensor to Shard or Replicate first."
+        )
+    return _placed(x, x.device_mesh, placements)
+
+
+def to_local(x: DTensor) -> Tensor:
+    """The local tensor of a settled DTensor."""
+    return applied(ToLocal, x)
+
+
+def from_local(local: Tensor, spread: Spread) -> Tensor:
+    return applied(FromLocal, local, spread)
+
+
+def _placed(x: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
+    if not isinstance(x, DTensor):  # a gradient that the caller gave as a whole tensor
+        x = from_local(x, Spread(mesh, (Replicate(),) * mesh.ndim, tuple(x.shape)))
+    assert isinstance(x, DTensor)
+    return x if tuple(x.placements) == tuple(placements) else x.redistribute(mesh, placements)
+
+
+class ToLocal(Function):
+    @staticmethod
+    def forward(ctx: Any, x: DTensor) -> Tensor:
+        ctx.spread = Spread.of(x)
+        local = x.to_local()
+        # A redistribution returns before its messages arrive.
+        return (local.wait() if hasattr(local, "wait") else local).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return from_local(grad, ctx.spread)
+
+
+class FromLocal(Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, spread: Spread) -> Tensor:
+        ctx.spread = spread
+        return spread.wrap(local)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return to_local(_placed(grad, ctx.spread.mesh, ctx.spread.placements)), None

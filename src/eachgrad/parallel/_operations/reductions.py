@@ -1,0 +1,131 @@
+"""Sums, extremes and moments, and operations that act along chosen dimensions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from eachgrad.parallel._operations.pointwise import pointwise
+from eachgrad.parallel._reduce import Mode, reduce, reduce_local, remaining_dim
+from eachgrad.parallel._split_tensor import Operation, SplitTensor, name_of, rule
+
+Dims = int | Sequence[int] | None
+
+
+def axes_of(x: Tensor, dim: Dims) -> list[int]:
+    """As PyTorch reads ``dim``: none means all."""
+    listed = [dim] if isinstance(dim, int) else dim or range(x.ndim)
+    return sorted(range(x.ndim)[axis] for axis in listed)
+
+
+@rule(reduce)
+def _reduce(func: Operation, x: SplitTensor, axes: list[int], mode: Mode, keepdim: bool) -> Tensor:
+    layout = x.split_layout
+    if layout.dim in axes:
+        return reduce_local(x.local, x.shape, axes, mode, keepdim, [layout.ranks])
+    local = reduce_local(x.local, x.shape, axes, mode, keepdim, [])
+    return SplitTensor(local, layout.moved(remaining_dim(layout.dim, axes, keepdim)))
+
+
+@rule("sum", "mean", "prod", "amax", "amin")
+def reduction(
+    func: Operation, input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    mode = cast(Mode, name_of(func).removeprefix("a"))
+    result = reduce(input if dtype is None else input.to(dtype), axes_of(input, dim), mode, keepdim)
+    return result if dtype is None else result.to(dtype)
+
+
+@rule("max", "min", "argmax", "argmin", "any", "all", "logsumexp")
+def select_along(func: Operation, input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    name = name_of(func)
+    if isinstance(dim, Tensor):
+        return pointwise(func, input, dim)
+    if dim is None and name in ("max", "min"):
+        return reduce(input, None, cast(Mode, name))
+    assert isinstance(input, SplitTensor)
+    layout, axes = input.split_layout, axes_of(input, dim)
+    if layout.dim not in axes:
+        layout = layout.moved(remaining_dim(layout.dim, axes, keepdim))
+        result = func(input.local, dim, keepdim)
+        return tree_map_only(Tensor, lambda local: SplitTensor(local, layout), result)
+    if name in ("any", "all"):
+        return reduce(input != 0, axes, "max" if name == "any" else "min", keepdim)
+    return NotImplemented
+
+
+@rule("var", "std", "var_mean", "std_mean")
+def moments(
+    func: Operation,
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Any:
+    if isinstance(dim, bool):
+        unbiased = dim
+        dim = None
+    if input.is_complex():
+        return NotImplemented
+    name, axes = name_of(func), axes_of(input, dim)
+    count = math.prod(input.shape[axis] for axis in axes)
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    mean = wide.mean(axes, keepdim=True)
+    freedom = max(count - (int(unbiased) if correction is None else correction), 0)
+    spread = (wide - mean).square().sum(axes, keepdim) / freedom
+    spread = (_root(spread) if name.startswith("std") else spread).to(input.dtype)
+    return (spread, mean.reshape(spread.shape).to(input.dtype)) if "mean" in name else spread
+
+
+@rule(torch.norm, Tensor.norm, torch.linalg.vector_norm)
+def euclidean_norm(
+    func: Operation,
+    input: Tensor,
+    p: Any = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    ord: Any = 2,
+    out: None = None,
+    dtype: Any = None,
+) -> Any:
+    if p not in (2, "fro") or ord != 2 or dtype is not None or input.is_complex():
+        return NotImplemented
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    return _root(wide.square().sum(axes_of(input, dim), keepdim)).to(input.dtype)
+
+
+@rule(F.normalize)
+def normalize(
+    func: Operation, input: Tensor, p: float = 2, dim: Dims = 1, eps: float = 1e-12, out: Any = None
+) -> Any:
+    return input / input.norm(p, dim, keepdim=True).clamp_min(eps)
+
+
+@rule("softmax", "log_softmax", "cumsum", "cumprod", "glu")
+def along_one_dim(func: Operation, input: SplitTensor, dim: int | None, **options: Any) -> Any:
+    name = name_of(func)
+    if dim is None:
+        return NotImplemented
+    if axes_of(input, dim) != [input.split_layout.dim]:
+        return SplitTensor(func(input.local, dim, **options), input.split_layout)
+    if "softmax" not in name:
+        return NotImplemented
+    dtype = options.get("dtype") or input.dtype
+    wide = input.to(torch.promote_types(dtype, torch.float32))
+    shifted = wide - wide.detach().amax(dim, keepdim=True)
+    weights = shifted.exp()
+    total = weights.sum(dim, keepdim=True)
+    return (weights / total if name == "softmax" else shifted - total.log()).to(dtype)
+
+
+def _root(squares: Tensor) -> Tensor:
+    """A square root whose gradient at zero is zero, as for PyTorch's norms and deviations."""
+    is_zero = squares == 0
+    return squares.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)
