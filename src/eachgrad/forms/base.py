@@ -72,6 +72,10 @@ class Form(ABC):
     def count(self) -> int:
         return len(self.tensors()[0])
 
+    def compacted(self) -> "Form":
+        """The same gradients, written out if they are smaller than their factors and no slower."""
+        return self
+
     def select(self, samples: slice | Tensor) -> "Form":
         return self.map(lambda tensor: tensor[samples])
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from eachgrad.forms.base import Form, PerSampleMap, chunks, flat, per_sample_view
+from eachgrad.forms.dense import Dense
 from eachgrad.kernels import gram
 
 
@@ -41,6 +42,9 @@ class Outer(Form):
 
     def dense(self) -> Tensor:
         return self.left.mT @ self.right
+
+    def compacted(self) -> Form:
+        return self if self._gram_is_cheaper else Dense(self.dense())
 
     def scaled(self, factor: float) -> Form:
         return self._with_smaller_side(lambda side: side * factor)

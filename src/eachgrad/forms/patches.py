@@ -1,10 +1,12 @@
 """The per-sample gradients of a convolution's weight: outer products over image patches."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from torch import Tensor
 
 from eachgrad.forms.base import Form, PerSampleMap
+from eachgrad.forms.dense import Dense
 from eachgrad.kernels import convolution
 from eachgrad.kernels.convolution import Geometry
 
@@ -25,44 +27,53 @@ class Patches(Form):
         return self.geometry.weight_shape
 
     @property
-    def _one_image_each(self) -> bool:
-        return self.images.shape[1] == 1
+    def _is_one_volume(self) -> bool:
+        """Whether a sample fits the kernels' three spatial dimensions."""
+        return self.images.shape[1] == 1 or len(self.geometry.kernel) < 3
 
     def _operands(self) -> tuple[Tensor, Tensor, Geometry]:
-        return self.images.flatten(0, 1), self.grads.flatten(0, 1), self.geometry
+        """One row per sample. Several images become a dimension that the kernel does not span."""
+        if self.images.shape[1] == 1:
+            return self.images[:, 0], self.grads[:, 0], self.geometry
+        return self.images.transpose(1, 2), self.grads.transpose(1, 2), self.geometry.stacked()
 
     def tensors(self) -> list[Tensor]:
         return [self.images, self.grads]
 
-    def map(self, change: PerSampleMap) -> Form:
+    def map(self, change: PerSampleMap) -> "Patches":
         return Patches(change(self.images), change(self.grads), self.geometry)
 
     def dense(self) -> Tensor:
-        if self._one_image_each:
-            return convolution.weight_grads(*self._operands())
-        total = self.grads.new_empty(self.count, *self.shape)
-        for n, operands in enumerate(zip(self.images, self.grads, strict=True)):
-            total[n] = convolution.weighted_sum(*operands, self.geometry, None)
-        return total
+        if self._is_one_volume:
+            return convolution.weight_grads(*self._operands()).reshape(self.count, *self.shape)
+        pairs = zip(self.images.unbind(1), self.grads.unbind(1), strict=True)
+        return reduce(Tensor.add_, (convolution.weight_grads(*p, self.geometry) for p in pairs))
+
+    def compacted(self) -> Form:
+        smaller = self.count * self.geometry.weight_size <= self.images.numel() + self.grads.numel()
+        return Dense(self.dense()) if smaller else self
 
     def scaled(self, factor: float) -> Form:
         return replace(self, grads=self.grads * factor)
 
     def describe(self) -> tuple[str, str]:
-        x, g, geometry = self._operands()
+        x, g, geometry = (self if self._is_one_volume else self.map(lambda t: t[:, :1]))._operands()
         return "patches", convolution.describe(x.shape, g.shape, geometry, x.dtype, x.device)
 
     def squared_norms(self, keep: Tensor | None) -> Tensor:
-        if self._one_image_each:
-            return convolution.squared_norms(*self._operands(), keep)
-        return super().squared_norms(keep)
+        if not self._is_one_volume:
+            return super().squared_norms(keep)
+        x, g, geometry = self._operands()
+        keep = None if keep is None else keep.reshape(geometry.weight_shape)
+        return convolution.squared_norms(x, g, geometry, keep)
 
     def weighted_sum(self, weights: Tensor | None) -> Tensor:
-        if weights is not None and not self._one_image_each:
+        if weights is not None:
             weights = weights[:, None].expand(self.images.shape[:2]).flatten()
-        return convolution.weighted_sum(*self._operands(), weights)
+        x, g = self.images.flatten(0, 1), self.grads.flatten(0, 1)
+        return convolution.weighted_sum(x, g, self.geometry, weights)
 
     def sum_of_squares(self) -> Tensor:
-        if self._one_image_each:
-            return convolution.sum_of_squares(*self._operands())
-        return super().sum_of_squares()
+        if not self._is_one_volume:
+            return super().sum_of_squares()
+        return convolution.sum_of_squares(*self._operands()).reshape(self.shape)

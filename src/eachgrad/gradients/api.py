@@ -37,7 +37,7 @@ def per_sample(losses: Tensor, model: Parameters, retain_graph: bool = False) ->
             [1., 0.]])
     """
     plan = plan_for(losses, model)
-    return Pass(plan, torch.ones_like(losses), retain_graph=retain_graph).gradients()
+    return Pass(plan, torch.ones_like(losses), retain_graph=retain_graph, compact=True).gradients()
 
 
 class ClippedSum(NamedTuple):

@@ -12,6 +12,7 @@ from eachgrad.forms import Dense, Form, combine
 from eachgrad.gradients.plan import Plan
 from eachgrad.gradients.regions import Replay, find_regions, settle_small_regions
 from eachgrad.gradients.result import PerSampleGradients, Source, exact_arithmetic
+from eachgrad.gradients.tuned_backward import tuning
 from eachgrad.graph import hooks, nodes
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.passes import visit_gradients
@@ -20,8 +21,11 @@ from eachgrad.graph.passes import visit_gradients
 class Pass:
     """One backward pass from ``plan.root``. A plan serves many cotangents if the graph is kept."""
 
-    def __init__(self, plan: Plan, cotangent: Tensor, *, retain_graph: bool) -> None:
+    def __init__(
+        self, plan: Plan, cotangent: Tensor, *, retain_graph: bool, compact: bool = False
+    ) -> None:
         self.plan = plan
+        self._compact = compact  # Whether forms give up their factors where that saves memory.
         self.forms: dict[Edge, list[Form]] = defaultdict(list)  # What arrives at each edge.
         self.replays: list[Replay] = []
         self._saved = nodes.Saved()
@@ -45,11 +49,14 @@ class Pass:
             def visit(node: Node, grads: Sequence[Tensor | None]) -> None:
                 if check is not None:
                     check(node, grads)
-                self._visit(node, grads)
+                if node in plan.sites:
+                    self._visit(node, grads)
+                if node in tuned:
+                    tuned[node]()
 
-            visit_gradients(
-                plan.root, cotangent, graph, plan.sites, visit, retain_graph=retain_graph
-            )
+            tuned = stack.enter_context(tuning(plan))
+            visited = plan.sites | tuned
+            visit_gradients(plan.root, cotangent, graph, visited, visit, retain_graph=retain_graph)
         plan.may_have_hooks = False
         hooks.note_finished_pass()
         if any(tensor._version != version for tensor, version in self._versions):
@@ -69,6 +76,7 @@ class Pass:
             for site.slot, compute in planned.rules.items():
                 form = compute(site)
                 _check_form(form, node, self.plan.count, self.plan.graph.shapes[inputs[site.slot]])
+                form = form.compacted() if self._compact else form
                 self.forms[inputs[site.slot]].append(form)
                 self._versions += [(tensor, tensor._version) for tensor in form.tensors()]
         finally:

@@ -78,6 +78,11 @@ def saves(node: Node, attribute: str) -> bool:
     return is_custom(node) or hasattr(type(node), f"_saved_{attribute}")
 
 
+def is_packed(node: Node, attribute: str) -> bool:
+    """Whether reading a saved tensor calls a hook, as it does in a checkpoint."""
+    return getattr(node, f"_raw_saved_{attribute}").unpack_hook is not None
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_plain, value))

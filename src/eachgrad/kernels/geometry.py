@@ -1,6 +1,7 @@
 """The shape of a convolution, apart from its data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -13,6 +14,27 @@ class Geometry:
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
+
+    @classmethod
+    def of(
+        cls,
+        weight_shape: Sequence[int],
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        groups: int,
+    ) -> "Geometry":
+        """From settings as PyTorch takes them, where one value may stand for every dimension."""
+        dims = len(weight_shape) - 2
+        steps, zeros, gaps = (tuple(s) * (dims // len(s)) for s in (stride, padding, dilation))
+        return cls(tuple(weight_shape), steps, zeros, gaps, groups)
+
+    def stacked(self) -> "Geometry":
+        """The same convolution, applied to each slice of a new first spatial dimension."""
+        shape = (*self.weight_shape[:2], 1, *self.kernel)
+        return Geometry(
+            shape, (1, *self.stride), (0, *self.padding), (1, *self.dilation), self.groups
+        )
 
     @property
     def kernel(self) -> tuple[int, ...]:

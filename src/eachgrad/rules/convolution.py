@@ -11,12 +11,7 @@ _SETTINGS = ["stride", "padding", "dilation", "groups", "transposed"]
 
 
 def _patches(site: Site, inputs: Tensor, output_grads: Tensor) -> Form:
-    rank = len(site.shape) - 2
-    # One value stands for every dimension.
-    stride, padding, dilation = (
-        site.saved(name) * (rank // len(site.saved(name))) for name in _SETTINGS[:3]
-    )
-    geometry = Geometry(site.shape, stride, padding, dilation, site.saved("groups"))
+    geometry = Geometry.of(site.shape, *map(site.saved, _SETTINGS[:-1]))
     # A transposed convolution is the input gradient of an ordinary one, so the roles swap.
     if site.saved("transposed"):
         inputs, output_grads = output_grads, inputs

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from eachgrad.forms import Dense, Form
 from eachgrad.graph import nodes
+from eachgrad.kernels.channel_sums import channel_sums
 from eachgrad.rules.broadcast import is_broadcast, summed
 from eachgrad.rules.registry import rule
 from eachgrad.rules.site import Site
@@ -23,25 +24,28 @@ def _channel_form(site: Site, terms: Tensor) -> Form:
     return Dense(site.by_sample(terms).sum(1))
 
 
-def _centred_products(site: Site, mean: Tensor) -> Tensor:
-    """Σ grad × (input − mean) over positions. Centring first keeps the digits of a large mean."""
-    x = site.saved("input")
-    centred = x - mean.view(*mean.shape, *[1] * (x.dim() - 2))
-    return _over_positions(centred.mul_(site.grad))
+def _per_channel(site: Site, name: str) -> Tensor:
+    """A GroupNorm's statistic, as [batch, channels]."""
+    batch, channels = site.output_shape[:2]
+    groups = site.saved("group")
+    statistic: Tensor = site.saved(name).view(batch, groups, 1)
+    return statistic.expand(-1, -1, channels // groups).flatten(1)
+
+
+def _group_sums(site: Site) -> tuple[Tensor, Tensor]:
+    return channel_sums(site.saved("input"), site.grad, _per_channel(site, "result1"))
 
 
 @rule("NativeGroupNormBackward0", 1, reads=["input", "group", "result1", "result2"])
 def group_norm_weight(site: Site) -> Form:
-    batch, channels = site.output_shape[:2]
-    groups = site.saved("group")
-    mean, inverse_deviation = (
-        site.saved(name).view(batch, groups, 1).expand(-1, -1, channels // groups).flatten(1)
-        for name in ("result1", "result2")
-    )
-    return _channel_form(site, _centred_products(site, mean) * inverse_deviation)
+    return _channel_form(site, site.once(_group_sums)[0] * _per_channel(site, "result2"))
 
 
-@rule("NativeGroupNormBackward0", 2)
+@rule("NativeGroupNormBackward0", 2, reads=["input", "group", "result1"])
+def group_norm_bias(site: Site) -> Form:
+    return _channel_form(site, site.once(_group_sums)[1])
+
+
 @rule("NativeBatchNormBackward0", 2)
 @rule("CudnnBatchNormBackward0", 2)
 def channel_bias(site: Site) -> Form:
@@ -59,7 +63,7 @@ _RUNNING = ["input", "training", "running_mean", "running_var"]
 @rule("CudnnBatchNormBackward0", 1, when=_uses_running_statistics, reads=[*_RUNNING, "epsilon"])
 def batch_norm_weight(site: Site) -> Form:
     eps = site.saved("eps" if nodes.saves(site.node, "eps") else "epsilon")
-    products = _centred_products(site, site.saved("running_mean"))
+    products = channel_sums(site.saved("input"), site.grad, site.saved("running_mean"))[0]
     return _channel_form(site, products * torch.rsqrt(site.saved("running_var") + eps))
 
 
