@@ -94,3 +94,15 @@ def modulated_conv(
 def standardize_weight(weight, eps=1e-5):
     centred = [row - row.mean() for row in weight.double()]
     return torch.stack([row / (row.square().mean() + eps).sqrt() for row in centred])
+
+
+def derivatives(function, inputs):
+    """The output, a loss's gradients (without a graph, then with one), and those of their norm."""
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    output = function(*inputs)
+    direction = torch.arange(output.numel()).view(output.shape).cos().double()
+    loss = (output * direction + output.double().square() / 8).sum()
+    plain = torch.autograd.grad(loss, inputs, retain_graph=True)
+    first = torch.autograd.grad(loss, inputs, create_graph=True)
+    penalty = sum(grad.double().square().mean() for grad in first)
+    return output, *plain, *first, *torch.autograd.grad(penalty, inputs)

@@ -1,22 +1,20 @@
 """Group normalisation (Wu and He 2018), with an optional activation."""
 
-from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from eachgrad.errors import InvalidArgument
+from eachgrad.kernels import stock_group_norm as stock
+from eachgrad.kernels.stock_group_norm import activate
+from eachgrad.nn import _tuned_group_norm as tuned
 from eachgrad.nn._checks import check_counts, check_eps, check_floating
+from eachgrad.nn._precision import cast
+
+__all__ = ["Activation", "GroupNorm", "activate", "group_norm"]
 
 Activation = Literal["relu", "silu"] | None
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "silu": F.silu}
-
-
-def activate(x: Tensor, activation: Activation) -> Tensor:
-    return x if activation is None else ACTIVATIONS[activation](x)
 
 
 def group_norm(
@@ -36,14 +34,19 @@ def group_norm(
     >>> group_norm(torch.tensor([[1.0, 3.0, 20.0, 10.0]]), 2, eps=0.0, activation="relu")
     tensor([[0., 1., 1., 0.]])
     """
+    if isinstance(input, torch.fx.Proxy):  # it has no shape to check
+        return activate(torch.group_norm(input, num_groups, weight, bias, eps), activation)
     _check_tensors(input, weight, bias)
     _check_settings(num_groups, input.shape[1], eps, activation)
-    # PyTorch's channels-last CPU kernel loses the variance at a large mean; its other one does not.
-    dense = input.is_contiguous()
-    output = torch.group_norm(input if dense else input.contiguous(), num_groups, weight, bias, eps)
-    if not dense and input.stride(1) == 1:
-        output = output.movedim(1, -1).contiguous().movedim(-1, 1)
-    return activate(output, activation)
+    if torch.compiler.is_exporting():  # precision and layout are the runtime's business
+        return activate(torch.group_norm(input, num_groups, weight, bias, eps), activation)
+    dtype = torch.float64 if input.dtype == torch.float64 else torch.float32
+    weight, bias = (None if tensor is None else cast(tensor, dtype) for tensor in (weight, bias))
+    if tuned.is_eligible(input, weight, bias):
+        return tuned.forward(input, weight, bias, num_groups, eps, activation)
+    # PyTorch would round a 16-bit input's statistics to 16 bits for the backward pass.
+    output = stock.forward(cast(input, dtype), weight, bias, num_groups, eps, activation)
+    return cast(output, input.dtype)
 
 
 class GroupNorm(torch.nn.GroupNorm):
@@ -73,6 +76,9 @@ class GroupNorm(torch.nn.GroupNorm):
         self.activation = activation
 
     def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            output = torch.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+            return activate(output, self.activation)
         return group_norm(
             input, self.num_groups, self.weight, self.bias, self.eps, activation=self.activation
         )
@@ -91,7 +97,7 @@ def _check_settings(groups: int, channels: int, eps: float, activation: Activati
             f"GroupNorm: {channels} channels do not divide into {groups} groups. "
             f"Choose num_groups from {divisors}."
         )
-    if activation not in (None, *ACTIVATIONS):
+    if activation not in (None, "relu", "silu"):
         raise InvalidArgument(
             f"GroupNorm: activation must be 'relu', 'silu' or None, not {activation!r}."
         )

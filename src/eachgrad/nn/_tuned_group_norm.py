@@ -1,0 +1,101 @@
+"""The tuned GroupNorm kernels as an autograd operation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from eachgrad.kernels import stock_group_norm as stock
+from eachgrad.kernels.switch import can_tune
+from eachgrad.nn._precision import cast, widened
+from eachgrad.rules import sample_dims
+
+
+def is_eligible(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
+    """Whether the kernels can run, and nothing that needs to see each operation is watching."""
+    tensors = [tensor for tensor in (x, weight, bias) if tensor is not None]
+    return not (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or torch.overrides.has_torch_function(tensors)
+        or torch._C._are_functorch_transforms_active()
+        or not _can_run([x], tensors[1:])
+        or any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+        or x.numel() == 0
+    )
+
+
+def forward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    groups: int,
+    eps: float,
+    activation: str | None,
+) -> Tensor:
+    # Every sample gets a view of the parameters to itself. The backward kernel has each sample's
+    # gradient anyway, and this way the per-sample engine finds them in the graph at no cost.
+    rows = [
+        x.new_full(x.shape[:2], default, dtype=torch.float32)
+        if parameter is None
+        else parameter.expand(x.shape[:2])
+        for parameter, default in ((weight, 1.0), (bias, 0.0))
+    ]
+    arguments = _packed(x), *rows, groups, eps, activation
+    output: Tensor = TunedGroupNorm.apply(*arguments)  # type: ignore[no-untyped-call]
+    return output
+
+
+class TunedGroupNorm(torch.autograd.Function):
+    """x is ``[N, C, *size]`` with no gaps; weight and bias are float32 ``[N, C]``."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        groups: int,
+        eps: float,
+        activation: str | None,
+    ) -> Tensor:
+        from eachgrad.kernels import group_norm as tuned  # loads Numba
+
+        output, statistics = tuned.forward(x, weight, bias, groups, eps, activation)
+        ctx.save_for_backward(x, weight, bias, statistics)
+        ctx.groups, ctx.eps, ctx.activation = groups, eps, activation
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        from eachgrad.kernels import group_norm as tuned
+
+        x, weight, bias, statistics = ctx.saved_tensors
+        # Hooks on saved tensors may hand them back with other strides or less precision.
+        intact = statistics.dtype == torch.float64 and x.shape == grad.shape
+        if intact and not torch.is_grad_enabled() and _can_run([grad, x], [weight, bias]):
+            grads = tuned.backward(grad, _packed(x), weight, bias, statistics, ctx.activation)
+        else:
+            tensors = widened(grad), widened(x), weight, bias
+            grads = stock.backward(*tensors, ctx.groups, ctx.eps, ctx.activation)
+        return cast(grads[0], x.dtype), *grads[1:], None, None, None
+
+
+@sample_dims(TunedGroupNorm)
+def _sample_dims(ctx: Any, dim: int) -> tuple[int, ...] | None:
+    return (0, 0, 0) if dim == 0 else None
+
+
+def _can_run(data: list[Tensor], parameters: list[Tensor]) -> bool:
+    dtype = data[0].dtype
+    return (
+        dtype in (torch.float32, torch.bfloat16, torch.float16)
+        and not torch._C._len_torch_dispatch_stack()
+        and can_tune(*data, dtype=dtype)
+        and can_tune(*parameters)
+    )
+
+
+def _packed(x: Tensor) -> Tensor:
+    return stock.packed(x, stock.is_channels_last(x))
