@@ -64,7 +64,8 @@ def modulated_conv(
     _check_modulation(place, weight, styles, eps)
     plan = plan_resampling(place, weight.shape[2:], up, down, padding, resample_filter)
     _check_input(x, weight, styles, plan)
-    output, scale = styled_conv(x, weight if flip_weight else flipped(weight), styles, plan)
+    kernel = weight if flip_weight else flipped(weight)
+    output, scale = styled_conv(x, kernel, styles, plan, demodulate)
     if demodulate:
         coefficients = inverse_root(squared_weight_norms(weight, styles), eps)
         scale = coefficients if scale is None else scale * coefficients
@@ -99,22 +100,26 @@ def inverse_root(squares: Tensor, eps: float) -> Tensor:
 
 
 def styled_conv(
-    x: Tensor, weight: Tensor, styles: Tensor, plan: Resampling
+    x: Tensor, weight: Tensor, styles: Tensor, plan: Resampling, demodulated: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Return the convolution of x × styles, and any ``[N, out]`` factor that it still lacks.
+    """Return the convolution of x × styles, and any factor, ``[N, out or 1]``, that it still lacks.
 
-    float16 ends at 65504, so there the styles and the weight are brought to unit size first. The
-    factor undoes that exactly, so it needs no gradient.
+    float16 spans only 6e-8 to 65504, so there large styles are brought down to unit size first.
+    Where demodulation will cancel their size, so are small ones and the weight; elsewhere a small
+    factor would make the gradient underflow. The factor undoes this exactly, so it is a constant.
     """
     dtype = convolution_dtype(x)
     factor = None
     if dtype == torch.float16:
-        weight, styles = widened(weight), widened(styles)
-        style_sizes = styles.detach().abs().amax(1, keepdim=True).clamp(min=_SMALLEST_SCALE)
-        weight_sizes = weight.detach().flatten(1).square().sum(1).sqrt().clamp(min=_SMALLEST_SCALE)
-        styles = styles / style_sizes
-        weight = weight / weight_sizes.reshape(-1, *[1] * (weight.ndim - 1))
-        factor = style_sizes * weight_sizes
+        styles = widened(styles)
+        factor = styles.detach().abs().amax(1, keepdim=True)
+        factor = factor.clamp(min=_SMALLEST_SCALE if demodulated else 1.0)
+        styles = styles / factor
+        if demodulated:
+            weight = widened(weight)
+            lengths = weight.detach().flatten(1).square().sum(1).sqrt().clamp(min=_SMALLEST_SCALE)
+            weight = weight / lengths.reshape(-1, *[1] * (weight.ndim - 1))
+            factor = factor * lengths
     return resampled_conv(cast(scale_channels(x, styles), dtype), cast(weight, dtype), plan), factor
 
 

@@ -12,7 +12,7 @@ from eachgrad.errors import InvalidArgument
 from eachgrad.nn._checks import check_counts, check_eps, check_floating
 from eachgrad.nn._modulated import add_noise, modulated_conv
 from eachgrad.nn._precision import cast, without_autocast
-from eachgrad.nn._resample import Filter, Padding, plan_resampling
+from eachgrad.nn._resample import Filter, Padding, filter_taps, plan_resampling
 
 
 class StyleAffine(nn.Module):
@@ -85,9 +85,10 @@ class ModulatedConv(nn.Module):
         self.affine = (
             StyleAffine(style_dim, in_channels, equalized_lr, **factory) if style_dim else None
         )
-        if taps is not None:
-            taps = taps.detach().to(self.weight, copy=True) if up > 1 or down > 1 else None
-        self.register_buffer("resample_filter", taps)
+        # The filter as it was given, from which `reset_parameters` fills the buffer.
+        self._filter = resample_filter if up > 1 or down > 1 else None
+        buffer = None if taps is None or self._filter is None else self.weight.new_empty(taps.shape)
+        self.register_buffer("resample_filter", buffer)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -95,6 +96,9 @@ class ModulatedConv(nn.Module):
         for parameter in (self.bias, self.noise_strength):
             if parameter is not None:
                 nn.init.zeros_(parameter)
+        taps = filter_taps(type(self).__name__, self._filter, self.rank)
+        if taps is not None and self.resample_filter is not None:
+            self.resample_filter.copy_(taps.detach())
 
     def styles(self, style: Tensor) -> Tensor:
         """The ``[N, in]`` styles that the convolution gets. They carry the weight's gain."""

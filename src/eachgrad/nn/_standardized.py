@@ -1,5 +1,7 @@
 """Convolutions with weight standardisation (Qiao et al. 2019)."""
 
+import math
+from numbers import Real
 from typing import Any
 
 import torch
@@ -44,6 +46,8 @@ class WSConv(torch.nn.modules.conv._ConvNd):
         place = type(self).__name__
         check_counts(place, in_channels=in_channels, out_channels=out_channels)
         check_eps(place, eps)
+        if not isinstance(gain, float | Real) or not math.isfinite(gain):
+            raise InvalidArgument(f"{place}: gain must be a finite number, not {gain!r}.")
         try:
             super().__init__(in_channels, out_channels, *args, **kwargs)
         except ValueError as error:
