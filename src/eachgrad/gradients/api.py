@@ -1,6 +1,6 @@
 """``per_sample`` and ``clipped_sum``."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -9,15 +9,24 @@ from torch import Tensor
 from eachgrad.gradients import arguments
 from eachgrad.gradients.arguments import Parameters
 from eachgrad.gradients.backward import Pass
-from eachgrad.gradients.plan import Plan
+from eachgrad.gradients.plan import Plan, SpansRanks
 from eachgrad.gradients.result import PerSampleGradients, exact_arithmetic
 
+SHARDED_PASS: list[Callable[..., Pass]] = []
+"""What runs the pass for a sharded model, once ``eachgrad.parallel`` is loaded."""
 
-def plan_for(losses: Tensor, model: Parameters) -> Plan:
+
+def run_pass(losses: Tensor, model: Parameters, **options: bool) -> Pass:
     arguments.check_losses(losses)
     parameters = arguments.trainable_parameters(model)
-    with exact_arithmetic(losses.device):
-        return Plan(losses, parameters)
+    try:
+        with exact_arithmetic(losses.device):
+            plan = Plan(losses, parameters)
+    except SpansRanks:
+        pass
+    else:
+        return Pass(plan, torch.ones_like(losses), **options)
+    return SHARDED_PASS[0](losses, parameters, **options)
 
 
 def per_sample(losses: Tensor, model: Parameters, retain_graph: bool = False) -> PerSampleGradients:
@@ -36,8 +45,7 @@ def per_sample(losses: Tensor, model: Parameters, retain_graph: bool = False) ->
     tensor([[3., 4.],
             [1., 0.]])
     """
-    plan = plan_for(losses, model)
-    return Pass(plan, torch.ones_like(losses), retain_graph=retain_graph, compact=True).gradients()
+    return run_pass(losses, model, retain_graph=retain_graph, compact=True).gradients()
 
 
 class ClippedSum(NamedTuple):

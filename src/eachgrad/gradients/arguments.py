@@ -101,6 +101,12 @@ def check_shape(argument: str, tensor: Any, shape: tuple[int, ...], meaning: str
         )
 
 
+def check_direction(direction: Any, parameters: Mapping[str, Tensor]) -> None:
+    check_names("direction", direction, parameters, complete=True)
+    for name, parameter in parameters.items():
+        check_shape(f"direction['{name}']", direction[name], parameter.shape, "like the parameter")
+
+
 def check_masks(keep: Any, parameters: Mapping[str, Tensor]) -> None:
     check_names("keep", keep, parameters, complete=False)
     for name, mask in keep.items():

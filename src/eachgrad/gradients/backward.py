@@ -10,7 +10,7 @@ from torch import Tensor
 from eachgrad.errors import EachgradError
 from eachgrad.forms import Dense, Form, combine
 from eachgrad.gradients.plan import Plan
-from eachgrad.gradients.regions import Replay, find_regions, settle_small_regions
+from eachgrad.gradients.regions import Region, Replay, find_regions, settle_small_regions
 from eachgrad.gradients.result import PerSampleGradients, Source, exact_arithmetic
 from eachgrad.gradients.tuned_backward import tuning
 from eachgrad.graph import hooks, nodes
@@ -95,11 +95,14 @@ class Pass:
                 for name, edge in plan.targets.items()
                 if edge in arrived and edge not in plan.pulled
             }
-            regions = settle_small_regions(find_regions(plan, arrived, self.replays), forms)
+            source = self._source(forms, find_regions(plan, arrived, self.replays))
         self.replays = []
-        source = Source(plan.parameters, plan.count, plan.root.device, forms, regions)
         operations = frozenset(map(nodes.name, plan.graph.order))
         return PerSampleGradients(source, {}, plan.ownership.interaction, operations)
+
+    def _source(self, forms: dict[str, Form], regions: Sequence[Region]) -> Source:
+        plan, lazy = self.plan, settle_small_regions(regions, forms)
+        return Source(plan.parameters, plan.count, plan.root.device, forms, lazy)
 
     def carry(self) -> dict[Edge, Form]:
         """The form at each parameter and each pulled edge. This uses up ``forms``."""

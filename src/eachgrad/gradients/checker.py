@@ -38,14 +38,18 @@ def check(losses: Tensor, model: Parameters, *, tolerance: float | None = None) 
         return 0.0
     parameters = arguments.trainable_parameters(model)
     weights = torch.linspace(1, 2, len(losses), device=losses.device)
-    stacks, norms, sums = grads.stack(), grads.norms(by_parameter=True), grads.sum(weights)
+    stacks, sums = (
+        {name: _whole(value) for name, value in found.items()}
+        for found in (grads.stack(), grads.sum(weights))
+    )
+    norms = grads.norms(by_parameter=True)
     tensors = list(parameters.values())
     rows = [
         torch.autograd.grad(loss, tensors, retain_graph=True, materialize_grads=True)
-        for loss in losses
+        for loss in _whole(losses)
     ]
     expected = {
-        name: flat(torch.stack([grad.to_dense() for grad in column]).to(stacks[name].dtype))
+        name: flat(torch.stack([_whole(grad).to_dense() for grad in column]).to(stacks[name].dtype))
         for name, column in zip(parameters, zip(*rows, strict=True), strict=True)
     }
     whole = torch.stack([value.norm(dim=1).to(losses.device) for value in expected.values()])
@@ -69,3 +73,8 @@ def check(losses: Tensor, model: Parameters, *, tolerance: float | None = None) 
             )
         worst = max(worst, error)
     return worst
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """A sharded model gives DTensors."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

@@ -3,13 +3,11 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from eachgrad.forms import Form
-from eachgrad.gradients.api import plan_for
+from eachgrad.gradients.api import run_pass
 from eachgrad.gradients.arguments import Parameters
-from eachgrad.gradients.backward import Pass
 from eachgrad.gradients.plan import Plan
 from eachgrad.gradients.regions import find_regions
 from eachgrad.graph import nodes
@@ -61,6 +59,7 @@ class Explanation:
 def explain(losses: Tensor, model: Parameters) -> Explanation:
     """Return each parameter's uses, form and kernel, and why it is slow if so. Keeps the graph.
 
+    >>> import torch
     >>> model = torch.nn.Linear(3, 1)
     >>> print(explain(model(torch.ones(4, 3))[:, 0], model))
     parameter  uses            form            kernel            why slow
@@ -68,9 +67,8 @@ def explain(losses: Tensor, model: Parameters) -> Explanation:
     bias       AddmmBackward0  dense           sum of squares
     Ownership was derived: one backward pass.
     """
-    plan = plan_for(losses, model)
-    run = Pass(plan, torch.ones_like(losses), retain_graph=True)
-    arrived = run.carry()
+    run = run_pass(losses, model, retain_graph=True)
+    plan, arrived = run.plan, run.carry()
     uses = _uses(plan)
     treatments = {name: Treatment((), "zero", "", None) for name in plan.targets}
     for name, edge in plan.targets.items():

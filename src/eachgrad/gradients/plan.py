@@ -10,10 +10,14 @@ from eachgrad.graph import hooks, nodes
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.ownership import Ownership
 from eachgrad.graph.passes import nodes_that_run
-from eachgrad.graph.walk import Graph
+from eachgrad.graph.walk import COLLECTIVES, Graph
 from eachgrad.rules.carry import Carry, find_carry
 from eachgrad.rules.registry import Compute, find_rule
 from eachgrad.rules.site import Site
+
+
+class SpansRanks(EachgradError):
+    """The graph passes through other processes, which this kind of plan knows nothing of."""
 
 
 @dataclass
@@ -38,7 +42,7 @@ class Plan:
         self.graph = Graph(nodes.edge_of(root), self.targets.values())
         self.may_have_hooks = hooks.may_have_hooks(self.graph)
         hooks.check_parameter_hooks(parameters)
-        self.ownership = Ownership(root, self.graph)
+        self.ownership = self._find_ownership()
         self.sites: dict[Node, SitePlan] = {}
         self.carries: dict[Edge, list[tuple[Edge, Carry]]] = {}
         self.pulled: set[Edge] = set()
@@ -53,6 +57,19 @@ class Plan:
     def needs_graph_afterwards(self) -> bool:
         """Whether the generic path will call a node that the pass would have freed."""
         return any(plan.replayed and node in self.running for node, plan in self.sites.items())
+
+    def _find_ownership(self) -> Ownership:
+        if COLLECTIVES and not COLLECTIVES.isdisjoint(
+            map(nodes.function_class, self.graph.all_nodes)
+        ):
+            raise SpansRanks(
+                "The model is sharded across ranks, where per-sample gradients and private "
+                "training work, but this does not. Load its checkpoint into an unsharded model."
+            )
+        return Ownership(self.root, self.graph)
+
+    def _find_carry(self, output: Edge, slot: int) -> Carry | None:
+        return find_carry(output, slot)
 
     def _plan_site(self, node: Node) -> None:
         inputs = self.graph.inputs[node]
@@ -73,7 +90,7 @@ class Plan:
     def _plan_shared(self, node: Node) -> None:
         edges, inputs = self.graph.edges(node), self.graph.inputs[node]
         if self.pulled.isdisjoint(edges):
-            found = {(e, slot): find_carry(e, slot) for e in edges for slot in inputs}
+            found = {(e, slot): self._find_carry(e, slot) for e in edges for slot in inputs}
             carries = {key: carry for key, carry in found.items() if carry is not None}
             if len(carries) == len(found):
                 for edge in edges:

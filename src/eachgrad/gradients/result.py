@@ -202,10 +202,7 @@ class PerSampleGradients:
     def dot(self, direction: Mapping[str, Tensor]) -> Tensor:
         """Return ``⟨g[n], direction⟩``, of shape [N]. ``direction`` has every parameter's name."""
         source = self._source
-        arguments.check_names("direction", direction, source.parameters, complete=True)
-        for name, parameter in source.parameters.items():
-            place = f"direction['{name}']"
-            arguments.check_shape(place, direction[name], parameter.shape, "like the parameter")
+        arguments.check_direction(direction, source.parameters)
         with self._reading():
             parts: dict[str, list[Tensor]] = {name: [] for name in source.parameters}
             for name, _, form in source.pieces():

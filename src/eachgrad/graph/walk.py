@@ -12,6 +12,9 @@ _VIEWS = frozenset(
     | {"ToCopy", "Squeeze", "Unsqueeze", "Slice", "Select", "Split", "SplitWithSizes", "Unbind"}
 )
 
+COLLECTIVES: set[type] = set()
+"""The Functions of ``eachgrad.parallel``, which move one tensor between ranks."""
+
 
 class Graph:
     """The edges on a path from ``root`` to one of ``targets``, without those of empty tensors."""
@@ -47,7 +50,9 @@ class Graph:
             )
         slots = enumerate(node.next_functions)
         inputs = self.inputs[node] = {slot: edge for slot, edge in slots if self._matters(edge)}
-        if inputs.get(0) in self.weights and nodes.operation(node) in _VIEWS:
+        if inputs.get(0) in self.weights and (
+            nodes.operation(node) in _VIEWS or nodes.function_class(node) in COLLECTIVES
+        ):
             self.weights.update((node, output) for output in range(nodes.output_count(node)))
 
     def _matters(self, edge: Edge) -> bool:

@@ -16,6 +16,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from eachgrad.errors import InvalidArgument
 from eachgrad.parallel._collectives import applied
+from eachgrad.parallel._layout import Layout
+from eachgrad.parallel._ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,22 @@ class Spread:
     @classmethod
     def of(cls, x: DTensor) -> "Spread":
         return cls(x.device_mesh, tuple(x.placements), tuple(x.shape))
+
+    def own_part(self, x: Tensor) -> Tensor:
+        """This rank's part of a DTensor in any placement, or a view of it in a whole tensor."""
+        if isinstance(x, DTensor):
+            return to_local(_placed(x, self.mesh, self.placements))
+        for mesh_dim, placement in enumerate(self.placements):
+            if isinstance(placement, Shard):
+                ranks = Ranks(self.mesh, mesh_dim)
+                start, stop = Layout.chunked(ranks, placement.dim, x.shape[placement.dim]).own
+                x = x.narrow(placement.dim, start, stop - start)
+        return x
+
+    def stacked(self, count: int) -> "Spread":
+        """For ``count`` such tensors, along a new first dimension."""
+        placements = (Shard(p.dim + 1) if isinstance(p, Shard) else p for p in self.placements)
+        return Spread(self.mesh, tuple(placements), (count, *self.shape))
 
     def wrap(self, local: Tensor) -> DTensor:
         """The DTensor around a local tensor, outside the autograd graph."""
@@ -52,6 +70,13 @@ def settled(x: DTensor, place: str) -> DTensor:
     return _placed(x, x.device_mesh, placements)
 
 
+def gathered(x: Tensor) -> Tensor:
+    """All of ``x``, as a plain tensor."""
+    if not isinstance(x, DTensor):
+        return x
+    return to_local(_placed(x, x.device_mesh, [Replicate()] * x.device_mesh.ndim))
+
+
 def to_local(x: DTensor) -> Tensor:
     """The local tensor of a settled DTensor."""
     return applied(ToLocal, x)
@@ -62,7 +87,7 @@ def from_local(local: Tensor, spread: Spread) -> Tensor:
 
 
 def _placed(x: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTensor:
-    if not isinstance(x, DTensor):  # a gradient that the caller gave as a whole tensor
+    if not isinstance(x, DTensor):  # a gradient that was given as a whole tensor
         x = from_local(x, Spread(mesh, (Replicate(),) * mesh.ndim, tuple(x.shape)))
     assert isinstance(x, DTensor)
     return x if tuple(x.placements) == tuple(placements) else x.redistribute(mesh, placements)

@@ -80,10 +80,10 @@ class ShardedForward:
             args = (x, *args[1:])
         elif key:
             kwargs = kwargs | {key: x}
-        version = None if x is given else x.local._version
+        version = None if x is given else x._version
         forward = self.earlier or type(self.module).forward.__get__(self.module)
         output = forward(*args, **kwargs)
-        if version is not None and x.local._version != version:  # the module wrote to its input
+        if version is not None and x._version != version:  # the module wrote to its input
             given.copy_(whole(x, f"Writing in place to the input of {self.place}"))
         return output
 
@@ -108,16 +108,19 @@ class ShardedForward:
             for name, parameter in module._parameters.items()
             if isinstance(parameter, DTensor)
         ]
-        entered: dict[int, Any] = {}
+        distinct = {id(parameter): parameter for _, _, parameter in slots}
+        entered = {key: enter(parameter, self.ranks) for key, parameter in distinct.items()}
+        versions = {key: x._version for key, x in entered.items()}
         try:
             for table, name, parameter in slots:
-                if id(parameter) not in entered:
-                    entered[id(parameter)] = enter(parameter, self.ranks)
                 table[name] = entered[id(parameter)]
             yield bool(split_among(entered))
         finally:
             for table, name, parameter in slots:
                 table[name] = parameter
+            for key, x in entered.items():
+                if x._version != versions[key]:  # a DTensor does not see writes to its local tensor
+                    torch.autograd.graph.increment_version(distinct[key])
 
     @contextmanager
     def _in_step(self, *inputs: Any) -> Iterator[None]:

@@ -73,7 +73,16 @@ def _with_locals(func: Operation, args: Any, kwargs: Any) -> Any:
 @rule(
     *("dtype", "device", "layout", "requires_grad", "grad_fn", "is_leaf", "is_cuda", "is_cpu"),
     *("is_meta", "is_nested", "is_sparse", "is_floating_point", "is_complex", "is_inference"),
-    *("element_size", "get_device", "result_type", "new", "new_empty", "new_zeros", "new_ones"),
+    *(
+        "_version",
+        "element_size",
+        "get_device",
+        "result_type",
+        "new",
+        "new_empty",
+        "new_zeros",
+        "new_ones",
+    ),
     *("new_full", "new_tensor"),
 )
 def ask_the_shard(func: Operation, /, *args: Any, **kwargs: Any) -> Any:

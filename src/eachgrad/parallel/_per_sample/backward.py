@@ -1,0 +1,92 @@
+"""The engine's pass and generic path, adapted so that the ranks stay in step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from eachgrad.errors import EachgradError
+from eachgrad.forms import Form, base
+from eachgrad.gradients.backward import Pass
+from eachgrad.gradients.regions import Region, Replay
+from eachgrad.gradients.result import PerSampleGradients, Source, exact_arithmetic
+from eachgrad.graph import nodes
+from eachgrad.graph.nodes import Edge, Node
+from eachgrad.parallel._dtensor import Spread, gathered, to_local
+from eachgrad.parallel._per_sample.plan import DTENSOR_NODES, ShardedPlan, is_collective
+from eachgrad.parallel._per_sample.result import ShardedGradients
+
+
+def run_sharded(losses: Tensor, parameters: Mapping[str, Tensor], **options: bool) -> Pass:
+    with torch.enable_grad():
+        losses = gathered(losses)
+    with exact_arithmetic(losses.device):
+        plan = ShardedPlan(losses, parameters)
+    return _ShardedPass(plan, torch.ones_like(losses), **options)
+
+
+class _ShardedPass(Pass):
+    plan: ShardedPlan
+
+    def _visit(self, node: Node, grads: Sequence[Tensor | None]) -> None:
+        if nodes.name(node) in DTENSOR_NODES or any(isinstance(grad, DTensor) for grad in grads):
+            raise EachgradError(
+                f"The samples meet a parameter in {nodes.name(node)}, an operation on DTensors "
+                "outside the sharded model. Move it into the model's forward method, or compute it "
+                "on plain tensors from full_tensor()."
+            )
+        super()._visit(node, grads)
+
+    def _source(self, forms: dict[str, Form], regions: Sequence[Region]) -> Source:
+        plan = self.plan
+        spreads = {edge: Spread.of(p) for edge, p in plan.sharded_targets.items()}
+        local = {
+            name: to_local(parameter) if isinstance(parameter, DTensor) else parameter
+            for name, parameter in plan.parameters.items()
+        }
+        in_step = [_ShardedRegion(**vars(region), spreads=spreads) for region in regions]
+        return Source(local, plan.count, plan.root.device, forms, in_step)
+
+    def gradients(self) -> PerSampleGradients:
+        return ShardedGradients(super().gradients(), self.plan.parameters)
+
+
+@dataclass
+class _ShardedRegion(Region):
+    spreads: Mapping[Edge, Spread] = field(default_factory=dict)  # Of the DTensor parameters.
+
+    @property
+    def size(self) -> int:
+        """Shards differ in size, so every rank takes one sample at a time."""
+        return base.CHUNK_VALUES
+
+    @property
+    def can_sum_first(self) -> bool:
+        """Collectives are custom Functions, but linear ones."""
+        others = [node for node in self.members if not is_collective(node)]
+        return Region(self.count, replays=self.replays, members=others).can_sum_first
+
+    def pull(self, seeds: Mapping[Edge, Tensor]) -> list[Tensor]:
+        spreads = self.spreads
+        grads = super().pull(
+            {e: spreads[e].wrap(g) if e in spreads else g for e, g in seeds.items()}
+        )
+        pairs = zip(self.targets.values(), grads, strict=True)
+        return [spreads[edge].own_part(grad) if edge in spreads else grad for edge, grad in pairs]
+
+    def _one_sample(self, sample: int, seeds: Mapping[Edge, Tensor]) -> list[Tensor]:
+        """A NaN makes the engine repeat a call, so it is contained before anything is sent."""
+        entering = dict(seeds)
+        for replay in self.replays:
+            for edge, grad in self._replayed(replay, sample):
+                entering[edge] = entering[edge] + grad if edge in entering else grad
+        return self.pull(entering)
+
+    def _replayed(self, replay: Replay, sample: int) -> list[tuple[Edge, Tensor]]:
+        if is_collective(replay.node):  # It only moves values, so it makes no NaN of a zero.
+            return list(replay.run(sample))
+        edges = list(dict.fromkeys(replay.edges.values()))
+        alone = Region(self.count, dict(zip(map(str, edges), edges, strict=True)), replays=[replay])
+        return list(zip(edges, alone._one_sample(sample, {}), strict=True))
