@@ -142,8 +142,10 @@ def test_16_bit_values_are_rounded_once(dtype, monkeypatch):
         torch.testing.assert_close(own, expected.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
-def test_the_switch_chooses_the_kernel():
-    x = torch.randn(2, 4, 3, requires_grad=True)
+def test_the_size_and_the_switch_choose_the_kernel(monkeypatch):
+    monkeypatch.undo()
+    x = torch.randn(2, 4, 30_000, requires_grad=True)
+    assert group_norm(x[:1], 2).grad_fn.name() == "NativeGroupNormBackward0"
     assert group_norm(x, 2).grad_fn.name() == "TunedGroupNormBackward"
     with eg.tuned_kernels(False):
         assert group_norm(x, 2).grad_fn.name() == "NativeGroupNormBackward0"

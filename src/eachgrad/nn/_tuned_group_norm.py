@@ -11,18 +11,21 @@ from eachgrad.kernels.switch import can_tune
 from eachgrad.nn._precision import cast, widened
 from eachgrad.rules import sample_dims
 
+# On smaller inputs the calls from Python cost more than the kernels save.
+FEWEST_VALUES = 200_000
+
 
 def is_eligible(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
-    """Whether the kernels can run, and nothing that needs to see each operation is watching."""
+    """Whether the kernels will pay, and nothing that needs to see each operation is watching."""
     tensors = [tensor for tensor in (x, weight, bias) if tensor is not None]
     return not (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or torch.overrides.has_torch_function(tensors)
         or torch._C._are_functorch_transforms_active()
+        or x.numel() < FEWEST_VALUES
         or not _can_run([x], tensors[1:])
         or any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
-        or x.numel() == 0
     )
 
 
