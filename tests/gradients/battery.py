@@ -53,6 +53,7 @@ def random_masks(expected):
 
 
 def assert_quantities(grads, expected, tolerance=1e-9):
+    expected = {name: value.double() for name, value in expected.items()}
     rows = joined(expected, 1)
     weights = torch.randn(len(rows), dtype=torch.float64)
     by_name = {name: torch.randn(len(rows), dtype=torch.float64) for name in expected}

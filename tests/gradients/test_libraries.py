@@ -33,7 +33,9 @@ class Called(nn.Module):
 
 
 def text_case(inner, **options):
-    mask = (torch.arange(N) <= torch.arange(N)[:, None].clamp(min=1)).long()  # As long as the batch.
+    mask = (
+        torch.arange(N) <= torch.arange(N)[:, None].clamp(min=1)
+    ).long()  # As long as the batch.
     called = Called(inner, lambda inner, ids, mask: inner(ids, attention_mask=mask).logits)
     return make_case(called, tokens(N), mask, losses=cross_entropy, **options)
 

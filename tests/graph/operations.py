@@ -51,7 +51,9 @@ DERIVED = {
     **{n: lambda t, n=n: getattr(F, n)(t(3, 3)) for n in ACTIVATIONS.split()},
     **{n: lambda t, n=n: getattr(torch, n)(t(3, 1, 3), t(3, 3)) for n in BINARY.split()},
     **{n: lambda t, n=n: getattr(torch, n)(t(3, 3, 3), -2) for n in REDUCTIONS.split()},
-    **{f"{n} dim": lambda t, n=n: getattr(torch, n)(t(3, 3, 3), 1)[0] for n in WITH_INDICES.split()},
+    **{
+        f"{n} dim": lambda t, n=n: getattr(torch, n)(t(3, 3, 3), 1)[0] for n in WITH_INDICES.split()
+    },
     **{n: lambda t, n=n: getattr(torch, n)(t(3, 3, 3), -1) for n in ALONG.split()},
     "sum first": lambda t: t(3, 3, 3, 3).sum((0, 2)),
     "sum keepdim": lambda t: t(3, 3, 3).sum(1, keepdim=True),

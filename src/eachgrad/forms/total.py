@@ -18,6 +18,7 @@ from eachgrad.forms.rows import Rows
 
 # Cross terms that cancel the squares down to this share have left too few digits to clip by.
 _TRUSTED_SHARE = 2.0**-4
+_ROUNDINGS = 4
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,10 @@ class Total(Form):
         total = squares + 2 * _cross_term(*tied)
         doubtful = (total < _TRUSTED_SHARE * squares).nonzero().flatten()
         if len(doubtful):
-            total[doubtful] = Form.squared_norms(self.select(doubtful), None)
+            # The sum that this norm will scale has the rounding error of its larger parts.
+            rounding = _ROUNDINGS * torch.finfo(total.dtype).eps * squares[doubtful].sqrt()
+            norms = Form.squared_norms(self.select(doubtful), None).sqrt()
+            total[doubtful] = (norms + rounding).square()
         return total
 
     def weighted_sum(self, weights: Tensor | None) -> Tensor:

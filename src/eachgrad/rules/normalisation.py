@@ -10,7 +10,7 @@ from torch import Tensor
 from eachgrad.forms import Dense, Form
 from eachgrad.graph import nodes
 from eachgrad.kernels.channel_sums import channel_sums
-from eachgrad.rules.broadcast import is_broadcast, summed
+from eachgrad.rules.broadcast import summed
 from eachgrad.rules.registry import rule
 from eachgrad.rules.site import Site
 
@@ -77,7 +77,7 @@ def layer_norm_weight(site: Site) -> Form:
     return summed(site, normalised.mul_(site.grad))
 
 
-@rule("NativeLayerNormBackward0", 2, when=is_broadcast)
+@rule("NativeLayerNormBackward0", 2, when=_outside_the_layer)
 def layer_norm_bias(site: Site) -> Form:
     return summed(site, site.grad)
 

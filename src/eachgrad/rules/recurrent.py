@@ -69,7 +69,8 @@ def _unroll(site: Site) -> _Steps:
 
 
 def _along_the_batch(site: Site) -> bool:
-    return site.along(len(site.output_shape) - 2)
+    axes = map(site._axis_of, site._layouts)
+    return all(axis is None or axis[0] == -2 for axis in axes)
 
 
 @rule("MkldnnRnnLayerBackward0", 1, when=_along_the_batch, reads=_READS)

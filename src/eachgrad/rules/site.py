@@ -58,8 +58,15 @@ class Site:
         return None if self._axis is None else self._axis[0]
 
     def along(self, *dims: int) -> bool:
-        """Whether the samples lie along one of ``dims`` of ``grad``, as a single sample does."""
-        return self.count == 1 or self.dim in dims
+        """Whether the first output is used, and each used one has its samples on one of ``dims``.
+
+        A single sample lies along every dimension.
+        """
+        if self._output != 0 or self.count == 1:
+            return self._output == 0
+        shapes = {k: tuple(nodes.metadata((self.node, k)).shape) for k in self._layouts if k}
+        axes = [self._axis, *(self._layouts[k].axis(shape) for k, shape in shapes.items())]
+        return all(axis is not None and axis[0] in dims for axis in axes)
 
     def saved(self, name: str) -> Any:
         """What the node saved: ``_saved_<name>``, or a Function's ``saved_tensors`` as ``tensors``.
@@ -110,13 +117,16 @@ class Site:
         edges = [(self.node, output) for output in self._layouts]
         if not all(nodes.metadata(edge).dtype.is_floating_point for edge in edges):
             return False
-        if self.count == 1 or len(edges) == 1:
-            return self.count == 1 or self._axis is not None
-        turns = set()
-        for edge, owners in zip(edges, self._layouts.values(), strict=True):
-            axis = owners.axis(tuple(nodes.metadata(edge).shape))
-            turns.add(axis and (axis[1], owners.owners))
-        return len(turns) == 1 and None not in turns
+        axes = [self._axis_of(output) for output in self._layouts]
+        owners = [layout.owners for layout in self._layouts.values()]
+        turns = {axis and (axis[1], order) for axis, order in zip(axes, owners, strict=True)}
+        return self.count == 1 or (len(turns) == 1 and None not in turns)
+
+    def _axis_of(self, output: int) -> tuple[int, int] | None:
+        """The samples' dimension in an output, counted from the end, and their run along it."""
+        shape = tuple(nodes.metadata((self.node, output)).shape)
+        axis = self._layouts[output].axis(shape)
+        return axis and (axis[0] - len(shape), axis[1])
 
     def _arrive(self, grads: Sequence[Tensor | None], saved: nodes.Saved) -> None:
         self.grads, self._saved = grads, saved

@@ -72,7 +72,8 @@ def batch_first(step: Step) -> Verdict:
 
 @derives("NativeGroupNorm")
 def group_norm(step: Step) -> Verdict:
-    if step.dim != 0 or step.output != 0:
+    """A gradient penalty also uses the statistics, which are ``[batch, groups]``."""
+    if step.dim != 0:
         return UNKNOWN
     return step.to(0) if step.slot == 0 else SHARED
 
