@@ -1,0 +1,7 @@
+"""Differentially private training. Needs the ``privacy`` extra."""
+
+from eachgrad.privacy.accounting import epsilon_for, noise_for
+from eachgrad.privacy.batch_norm import replace_batch_norm
+from eachgrad.privacy.trainer import PrivateTrainer
+
+__all__ = ["PrivateTrainer", "epsilon_for", "noise_for", "replace_batch_norm"]

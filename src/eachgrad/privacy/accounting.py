@@ -1,0 +1,149 @@
+"""ε for Poisson-sampled Gaussian steps, with add-or-remove neighbours, from ``dp-accounting``."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import cache, lru_cache, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eachgrad.errors import InvalidArgument
+from eachgrad.extras import needs_extra
+from eachgrad.privacy import arguments
+
+with needs_extra("privacy"):
+    import dp_accounting
+    from dp_accounting.pld import privacy_loss_distribution
+    from scipy.optimize import brentq
+
+# The series for orders near 1 may not converge.
+_RENYI_ORDERS = [*(quarters / 4 for quarters in range(7, 44)), *range(11, 65), 128, 256, 512, 1024]
+_WIDEST_LOSS_SPAN = 2000.0  # Beyond this, ε is in the hundreds and exp() overflows in the PLD.
+_MOST_NOISE = 2.0**20
+_LEAST_NOISE = 2.0**-20
+
+
+class Phase(NamedTuple):
+    """A run of steps with the same settings."""
+
+    noise_multiplier: float
+    sample_rate: float
+    steps: int
+
+
+def epsilon_for(*, noise_multiplier: float, sample_rate: float, steps: int, delta: float) -> float:
+    """Return an upper bound on the ε of ``steps`` steps of DP-SGD. Zero noise gives ``inf``.
+
+    >>> round(epsilon_for(noise_multiplier=1.54, sample_rate=0.02, steps=2000, delta=1e-5), 3)
+    2.753
+    """
+    phase = Phase(
+        arguments.not_negative("noise_multiplier", noise_multiplier),
+        arguments.sample_rate(sample_rate),
+        arguments.count("steps", steps, least=0),
+    )
+    return composed_epsilon([phase], delta)
+
+
+def noise_for(*, epsilon: float, sample_rate: float, steps: int, delta: float) -> float:
+    """Return the least noise multiplier, to four digits, that spends at most ``epsilon``.
+
+    >>> noise_for(epsilon=2.754, sample_rate=0.02, steps=2000, delta=1e-5)
+    1.54
+    """
+    rate, steps = arguments.sample_rate(sample_rate), arguments.count("steps", steps)
+    return calibrate(
+        lambda noise: composed_epsilon([Phase(noise, rate, steps)], delta),
+        arguments.positive("epsilon", epsilon),
+    )
+
+
+def calibrate(spent: Callable[[float], float], target: float) -> float:
+    """Return the least noise multiplier, to four digits, with ``spent(noise) <= target``."""
+
+    @cache
+    def excess(noise: float) -> float:
+        # On this scale the curve is nearly straight, so the search takes few rounds.
+        return math.log(max(spent(noise) / target, 1e-9))
+
+    high = 1.0
+    while excess(high) > 0:
+        high *= 2
+        if high > _MOST_NOISE:
+            raise InvalidArgument(f"No noise level reaches ε={target:g}. Raise ε or δ.")
+    while excess(high / 2) <= 0:
+        high /= 2
+        if high < _LEAST_NOISE:
+            return high
+    ends = math.log2(high) - 1, math.log2(high)
+    root = 2 ** brentq(lambda power: excess(2**power), *ends, xtol=2e-5)
+    decimals = 3 - math.floor(math.log10(root))
+    noise: float = round(root, decimals)
+    while excess(noise) > 0:
+        noise = round(noise + 10**-decimals, decimals)
+    return noise
+
+
+def composed_epsilon(phases: Iterable[Phase], delta: float, renyi: bool = False) -> float:
+    """Return an upper bound on the ε of all the phases together.
+
+    It comes from privacy loss distributions, or from Rényi DP if they give inf or if ``renyi``.
+    """
+    delta = arguments.probability("delta", delta)
+    taken = tuple(phase for phase in phases if phase.steps)
+    if not taken:
+        return 0.0
+    if any(phase.noise_multiplier == 0 for phase in taken):
+        return math.inf
+    epsilon = math.inf if renyi else _pld_epsilon(taken, delta)
+    return epsilon if math.isfinite(epsilon) else _renyi_epsilon(taken, delta)
+
+
+@lru_cache(maxsize=256)
+def _pld_epsilon(phases: tuple[Phase, ...], delta: float) -> float:
+    """Refine the grid of privacy losses until it overstates ε by about one part in 10,000.
+
+    Every grid gives an upper bound. Its relative excess is near 2 × steps × (spacing / ε)².
+    """
+    span = max(_loss_span(phase) for phase in phases)
+    if span > _WIDEST_LOSS_SPAN:
+        return math.inf
+    steps = sum(phase.steps for phase in phases)
+    spacing = _power_of_two_below(min(span / 256, 1.0))
+    while True:
+        runs = (_one_step(noise, rate, spacing).self_compose(n) for noise, rate, n in phases)
+        with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
+            epsilon = float(reduce(lambda a, b: a.compose(b), runs).get_epsilon_for_delta(delta))
+        if not 0 < epsilon < math.inf:
+            return epsilon
+        wanted = max(epsilon * min(0.006 / math.sqrt(steps), 0.002), span / 2**17)
+        if wanted >= spacing:
+            return epsilon
+        spacing = _power_of_two_below(wanted)
+
+
+def _loss_span(phase: Phase) -> float:
+    """The largest privacy loss of one step, for noise within ten deviations."""
+    unsampled = (10 + 0.5 / phase.noise_multiplier) / phase.noise_multiplier
+    if unsampled > 30:
+        return max(unsampled + math.log(phase.sample_rate), 1.0)
+    return math.log1p(phase.sample_rate * math.expm1(unsampled))
+
+
+def _power_of_two_below(value: float) -> float:
+    return 2.0 ** math.floor(math.log2(value))
+
+
+@lru_cache(maxsize=16)
+def _one_step(noise_multiplier: float, sample_rate: float, spacing: float) -> Any:
+    return privacy_loss_distribution.from_gaussian_mechanism(
+        noise_multiplier, sampling_prob=sample_rate, value_discretization_interval=spacing
+    )
+
+
+def _renyi_epsilon(phases: tuple[Phase, ...], delta: float) -> float:
+    accountant = dp_accounting.rdp.RdpAccountant(_RENYI_ORDERS)
+    for noise, rate, steps in phases:
+        step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
+        accountant.compose(step, steps)
+    return float(accountant.get_epsilon(delta))

@@ -1,0 +1,81 @@
+"""Bounding each record's contribution to the sum."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from eachgrad.errors import InvalidArgument
+from eachgrad.gradients import PerSampleGradients
+from eachgrad.privacy import arguments
+
+_KINDS = ("flat", "per_layer", "automatic")
+_STABILITY = 0.01  # γ of automatic clipping (Bu, Wang, Zha and Karypis, 2023).
+
+
+@dataclass(frozen=True)
+class Clipping:
+    """A rule that keeps every record's gradient within ``bound`` in the L2 norm."""
+
+    kind: str
+    bound: float
+    layer_bounds: dict[str, float] | None = None
+
+    @classmethod
+    def create(cls, kind: str, max_norm: float | Mapping[str, float]) -> Self:
+        if kind not in _KINDS:
+            raise InvalidArgument(f"clipping must be one of {_KINDS}, not {kind!r}.")
+        if not isinstance(max_norm, Mapping):
+            return cls(kind, arguments.positive("max_norm", max_norm))
+        if kind != "per_layer":
+            raise InvalidArgument('A max_norm for each parameter needs clipping="per_layer".')
+        bounds = {
+            name: arguments.positive(f"max_norm[{name!r}]", bound)
+            for name, bound in max_norm.items()
+        }
+        return cls(kind, math.hypot(*bounds.values()), bounds)
+
+    def check_names(self, trained: Collection[str], known: Collection[str]) -> None:
+        if self.layer_bounds is None:
+            return
+        missing = [name for name in trained if name not in self.layer_bounds]
+        unknown = [name for name in self.layer_bounds if name not in known]
+        if missing or unknown:
+            raise InvalidArgument(
+                "max_norm needs a bound for each trained parameter, keyed as named_parameters() "
+                f"keys them. Missing: {missing}. Not held by the optimiser: {unknown}."
+            )
+
+    def sum(self, grads: PerSampleGradients) -> tuple[dict[str, Tensor], Tensor]:
+        """Return the clipped sum, and the norms [N] before clipping.
+
+        A record whose norm is not finite has weight zero.
+        """
+        if self.kind == "per_layer":
+            return self._sum_by_layer(grads)
+        norms = grads.norms()
+        if self.kind == "automatic":
+            weights = self.bound / (norms + _STABILITY)
+        else:
+            weights = (self.bound / norms).clamp(max=1)
+        return grads.sum(weights.where(norms.isfinite(), 0)), norms
+
+    def _sum_by_layer(self, grads: PerSampleGradients) -> tuple[dict[str, Tensor], Tensor]:
+        layers = grads.norms(by_parameter=True)
+        norms = torch.linalg.vector_norm(torch.stack(list(layers.values())), dim=0)
+        finite = norms.isfinite()
+        bounds = self.layer_bounds or dict.fromkeys(layers, self.bound / math.sqrt(len(layers)))
+        weights = {
+            name: (bounds[name] / layer).clamp(max=1).where(finite, 0)
+            for name, layer in layers.items()
+        }
+        return grads.sum(weights), norms
+
+
+def accumulate(sums: dict[str, Tensor], more: Mapping[str, Tensor]) -> None:
+    """Add ``more`` to ``sums``, taking over its tensors where ``sums`` has none."""
+    for name, value in more.items():
+        sums[name] = sums[name].add_(value) if name in sums else value

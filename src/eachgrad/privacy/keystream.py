@@ -1,0 +1,99 @@
+"""The mechanism's randomness: AES in counter mode, which torch's generators have no part in."""
+
+import hashlib
+import math
+import os
+from enum import IntEnum
+from typing import NoReturn, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from eachgrad.errors import EachgradError
+from eachgrad.extras import needs_extra
+
+with needs_extra("privacy"):
+    from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+KEY_BYTES = 16
+_ZEROS = memoryview(bytes(1 << 20))  # Encrypting zeros gives the key stream itself.
+
+
+class Purpose(IntEnum):
+    NOISE = 0
+    BATCH = 1
+    MASK = 2
+    CHECK = 3
+    MODEL = 4  # In a seeded run, seeds for dropout.
+    DATA = 5  # In a seeded run, seeds for the dataset's transforms.
+
+
+class Stream:
+    """Random bytes, read in order."""
+
+    def __init__(self, key: bytes, counter: bytes) -> None:
+        self._cipher = Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor()
+
+    def fill(self, words: NDArray[np.uint32]) -> NDArray[np.uint32]:
+        """Overwrite a contiguous, flat array."""
+        target = words.data.cast("B")
+        for start in range(0, len(target), len(_ZEROS)):
+            piece = target[start : start + len(_ZEROS)]
+            self._cipher.update_into(_ZEROS[: len(piece)], piece)
+        return words
+
+    def words(self, count: int) -> NDArray[np.uint32]:
+        return self.fill(np.empty(count, np.uint32))
+
+    def seed(self) -> int:
+        return int(self.words(1)[0])
+
+    def poisson_sample(self, size: int, rate: float) -> Tensor:
+        """Take each of ``range(size)`` independently with probability ``rate``, in rising order.
+
+        The gaps between the chosen are geometric, so the cost follows the batch, not ``size``.
+        """
+        if rate == 1:
+            return torch.arange(size)
+        runs, last = [], -1.0
+        while last < size:
+            bits = self.words(2 * math.ceil(size * rate + 16)).view(np.uint64) >> 11
+            uniform = (bits + 1) * 2.0**-53
+            runs.append(last + np.cumsum(np.floor(np.log(uniform) / math.log1p(-rate)) + 1))
+            last = runs[-1][-1]
+        chosen = np.concatenate(runs)
+        return torch.from_numpy(chosen[chosen < size].astype(np.int64))
+
+    def mask(self, like: Tensor, dropped: float) -> Tensor:
+        """Return booleans, each of which is False with probability ``dropped``."""
+        keep = self.words(like.numel()) >= np.uint32(int(dropped * 2**32))
+        return torch.from_numpy(keep).view(like.shape).to(like.device)
+
+
+class Key:
+    """A secret that gives an independent stream for every purpose and step.
+
+    The counter block is the purpose (1 byte), the step (7) and the position (8), so no two streams
+    overlap, and a step's draws do not depend on what was drawn before.
+    """
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+
+    @classmethod
+    def create(cls, seed: int | None = None) -> Self:
+        """Take the secret from the operating system, or derive it from ``seed``."""
+        if seed is None:
+            return cls(os.urandom(KEY_BYTES))
+        return cls(hashlib.sha256(f"eachgrad seed {seed}".encode()).digest()[:KEY_BYTES])
+
+    def stream(self, purpose: Purpose, step: int) -> Stream:
+        return Stream(self._secret, bytes([purpose]) + step.to_bytes(7) + bytes(8))
+
+    def __reduce__(self) -> NoReturn:
+        raise EachgradError(
+            "The noise key cannot be copied or pickled: whoever has it can remove the noise. "
+            "Save a checkpoint instead, which leaves the key out."
+        )

@@ -1,0 +1,124 @@
+"""The public facts of a private run, fixed before its first step."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Self
+
+from eachgrad.errors import InvalidArgument
+from eachgrad.privacy import arguments
+from eachgrad.privacy.accounting import epsilon_for, noise_for
+from eachgrad.privacy.clipping import Clipping
+
+
+def warn_of_large_delta(delta: float, dataset_size: int, stacklevel: int) -> None:
+    if delta >= 1 / dataset_size:
+        warnings.warn(
+            f"delta={delta:g} is not below 1 / {dataset_size}, one over the number of records. "
+            "Publishing a record at random would meet such a guarantee. Use a smaller delta.",
+            stacklevel=stacklevel,
+        )
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What ε depends on. Its one sample rate drives both the sampler and the accountant."""
+
+    dataset_size: int
+    batch_size: int
+    steps: int
+    noise_multiplier: float
+    delta: float
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        dataset_size: int,
+        batch_size: int,
+        delta: float,
+        epochs: float | None,
+        steps: int | None,
+        epsilon: float | None,
+        noise_multiplier: float | None,
+    ) -> Self:
+        dataset_size = arguments.count("The dataset's size", dataset_size)
+        batch_size = arguments.count("batch_size", batch_size)
+        if batch_size > dataset_size:
+            raise InvalidArgument(
+                f"batch_size is {batch_size}, but the dataset has only {dataset_size} records. "
+                "Use a batch_size no larger than that."
+            )
+        delta = arguments.probability("delta", delta)
+        arguments.one_of(epochs=epochs, steps=steps)
+        arguments.one_of(epsilon=epsilon, noise_multiplier=noise_multiplier)
+        if epochs is not None:
+            passes = Fraction(str(arguments.positive("epochs", epochs)))
+            steps = math.ceil(passes * dataset_size / batch_size)
+        steps = arguments.count("steps", steps)
+        if epsilon is not None:
+            rate = batch_size / dataset_size
+            noise_multiplier = noise_for(
+                epsilon=epsilon, sample_rate=rate, steps=steps, delta=delta
+            )
+        noise_multiplier = arguments.not_negative("noise_multiplier", noise_multiplier)
+        warn_of_large_delta(delta, dataset_size, stacklevel=4)
+        return cls(dataset_size, batch_size, steps, noise_multiplier, delta)
+
+    @property
+    def sample_rate(self) -> float:
+        return self.batch_size / self.dataset_size
+
+    def epsilon(self, steps: int, delta: float | None = None) -> float:
+        return epsilon_for(
+            noise_multiplier=self.noise_multiplier,
+            sample_rate=self.sample_rate,
+            steps=steps,
+            delta=self.delta if delta is None else delta,
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The budget, and how the gradients are bounded and masked."""
+
+    budget: Budget
+    clipping: Clipping
+    sparsity: float
+    mask_every: int
+    views: int
+
+    @classmethod
+    def create(
+        cls, budget: Budget, clipping: Clipping, sparsity: float, mask_every: int | None, views: int
+    ) -> Self:
+        if mask_every is None:
+            mask_every = math.ceil(budget.dataset_size / budget.batch_size)
+        return cls(
+            budget,
+            clipping,
+            arguments.number("sparsity", sparsity, "at least 0 and below 1", lambda x: 0 <= x < 1),
+            arguments.count("mask_every", mask_every),
+            arguments.count("views", views),
+        )
+
+    def dropped_share(self, step: int) -> float:
+        """The first mask drops nothing and the last drops ``sparsity``. A lone mask is the last."""
+        last = (self.budget.steps - 1) // self.mask_every
+        return self.sparsity * (step // self.mask_every) / last if last else self.sparsity
+
+    def settings(self) -> dict[str, object]:
+        """What a checkpoint must agree on, under the names that the trainer takes."""
+        return {
+            "len(dataset)": self.budget.dataset_size,
+            "batch_size": self.budget.batch_size,
+            "steps": self.budget.steps,
+            "noise_multiplier": self.budget.noise_multiplier,
+            "delta": self.budget.delta,
+            "clipping": self.clipping.kind,
+            "max_norm": self.clipping.layer_bounds or self.clipping.bound,
+            "sparsity": self.sparsity,
+            "mask_every": self.mask_every,
+            "views": self.views,
+        }

@@ -1,0 +1,31 @@
+"""The progress bar of ``fit``. It shows only what is public: steps and ε."""
+
+import math
+import time
+from collections.abc import Callable
+
+from tqdm.auto import tqdm
+
+_ACCOUNTING_SHARE = 0.01  # Of the time, at most: the accountant can cost more than a step.
+
+
+def rounded_up(epsilon: float, decimals: int = 3) -> str:
+    """Format ε so that the text is still an upper bound."""
+    if math.isinf(epsilon):
+        return "inf"
+    return f"{math.ceil(round(epsilon * 10**decimals, 6)) / 10**decimals:.{decimals}f}"
+
+
+def run_with_bar(
+    step: Callable[[], None], done: Callable[[], int], total: int, epsilon: Callable[[], float]
+) -> None:
+    """Call ``step`` until ``done()`` reaches ``total``."""
+    due = 0.0
+    with tqdm(total=total, initial=done(), unit="step", desc="private training") as bar:
+        while done() < total:
+            step()
+            start = time.monotonic()
+            if start >= due or done() >= total:
+                bar.set_postfix_str(f"ε={rounded_up(epsilon())} at step {done()}", refresh=False)
+                due = start + max(1.0, (time.monotonic() - start) / _ACCOUNTING_SHARE)
+            bar.update(done() - bar.n)

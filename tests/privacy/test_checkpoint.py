@@ -1,0 +1,184 @@
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.swa_utils import AveragedModel
+
+from eachgrad import EachgradError
+from eachgrad.privacy import epsilon_for
+from tests.privacy.helpers import movement, small_case, trainer_for, weights
+
+FIXTURE = Path(__file__).parent / "fixtures" / "trainer-v1.pt"
+
+
+class Run:
+    """A run that uses every part of a checkpoint."""
+
+    def __init__(self, steps_now=0, optimizer=torch.optim.Adam, model=None, **options):
+        case = small_case(dropout=0.2)
+        self.model = case.model = model or case.model
+        self.optimizer = optimizer(self.model.parameters(), lr=0.05)
+        self.average = AveragedModel(self.model)
+        scheduler = LambdaLR(self.optimizer, lambda step: np.exp(-step / 4))
+        settings = {
+            "batch_size": 4,
+            "steps": 8,
+            "noise_multiplier": 1.0,
+            "sparsity": 0.6,
+            "seed": 5,
+        }
+        settings |= {"scheduler": scheduler, "average": self.average} | options
+        self.trainer = trainer_for(case, self.optimizer, **settings)
+        for _ in range(steps_now):
+            self.trainer.step()
+
+
+def spent(steps):
+    return epsilon_for(noise_multiplier=1.0, sample_rate=1 / 3, steps=steps, delta=1e-6)
+
+
+@pytest.fixture
+def path(tmp_path):
+    Run(4).trainer.save(tmp_path / "run.pt")
+    return tmp_path / "run.pt"
+
+
+@pytest.mark.parametrize("stop", [0, 3, 4])
+def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, stop):
+    whole, resumed = Run(8), Run()
+    Run(stop).trainer.save(tmp_path / "run.pt")
+    resumed.trainer.load(tmp_path / "run.pt")
+    assert (resumed.trainer.steps_taken, resumed.trainer.epsilon()) == (stop, spent(stop))
+    resumed.trainer.fit(progress=False)
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+    assert torch.equal(weights(resumed.average), weights(whole.average))
+    assert resumed.trainer.epsilon() == whole.trainer.epsilon()
+
+
+def test_the_first_format_still_loads():
+    run, saved = Run(), torch.load(FIXTURE, weights_only=True)
+    run.trainer.load(FIXTURE)
+    assert (saved["version"], run.trainer.steps_taken, run.trainer.epsilon()) == (1, 4, spent(4))
+    assert torch.equal(run.model[0].weight, saved["model"]["0.weight"])
+    run.trainer.step()
+    assert torch.equal(run.model[0].weight.grad != 0, saved["mask"]["0.weight"])
+
+
+def test_neither_key_nor_seed_is_saved(tmp_path):
+    secure, path = Run(1, seed=None), tmp_path / "run.pt"
+    secure.trainer.save(path)
+    secret = secure.trainer._key._secret
+    assert secret not in path.read_bytes()
+    secure.trainer.load(path)
+    assert secure.trainer._key._secret != secret
+    Run(1, seed=0x5EC2E7AB).trainer.save(path)
+    assert (0x5EC2E7AB).to_bytes(4, "little") not in path.read_bytes()
+
+
+def test_a_rollback_keeps_epsilon_and_meets_new_noise(tmp_path):
+    run = Run(2, optimizer=torch.optim.SGD)
+    run.trainer.save(tmp_path / "run.pt")
+    first = movement(run.model, run.trainer.step)
+    for _ in range(2):
+        run.trainer.load(tmp_path / "run.pt")
+    assert (run.trainer.steps_taken, run.trainer.steps_left) == (2, 5)
+    assert run.trainer.epsilon() == spent(3)
+    assert not torch.allclose(movement(run.model, run.trainer.step), first)
+    run.trainer.fit(progress=False)
+    assert (run.trainer.steps_taken, run.trainer.epsilon()) == (7, spent(8))
+
+
+def test_another_runs_steps_add_to_those_taken_here(path):
+    run = Run(5)
+    run.trainer.load(path)
+    run.trainer.fit()
+    assert (run.trainer.steps_left, run.trainer.epsilon()) == (0, spent(9))
+
+
+def test_a_kill_during_save_leaves_the_old_file(path, monkeypatch):
+    def die_halfway(contents, file):
+        file.write(old[:100])
+        file.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    old, run = path.read_bytes(), Run(1)
+    monkeypatch.setattr(torch, "save", die_halfway)
+    if (child := os.fork()) == 0:
+        try:
+            run.trainer.save(path)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    assert path.read_bytes() == old
+
+
+def test_state_that_could_not_be_loaded_is_not_saved(path):
+    old, run = path.read_bytes(), Run()
+    run.optimizer.param_groups[0]["note"] = Path("anything")
+    with pytest.raises(EachgradError, match="PosixPath"):
+        run.trainer.save(path)
+    assert path.read_bytes() == old
+
+
+def rewritten(**changes):
+    return lambda path: torch.save(torch.load(path, weights_only=True) | changes, path)
+
+
+def flip_a_weight(path):
+    data = bytearray(path.read_bytes())
+    data[data.index(torch.load(path)["model"]["0.weight"].numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+
+
+def assert_load_fails(run, path, message):
+    before = weights(run.model), run.trainer.epsilon(), run.optimizer.param_groups[0]["lr"]
+    with pytest.raises(EachgradError, match=message):
+        run.trainer.load(path)
+    assert torch.equal(weights(run.model), before[0])
+    assert (run.trainer.epsilon(), run.optimizer.param_groups[0]["lr"]) == before[1:]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-200]), "truncated"),
+        (lambda path: path.write_bytes(b""), "truncated"),
+        (flip_a_weight, "damaged"),
+        (rewritten(extra=Path("code")), "not a checkpoint"),
+        (lambda path: torch.save(nn.Linear(1, 1).state_dict(), path), "not saved by"),
+        (rewritten(version=2), "version is 2"),
+        (rewritten(ledger={"a": 1}), "damaged"),
+        (rewritten(average={}), "does not fit"),
+    ],
+)
+def test_bad_files_change_nothing(path, damage, message):
+    damage(path)
+    assert_load_fails(Run(1), path, message)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"noise_multiplier": 2.0},
+        {"batch_size": 5},
+        {"max_norm": 2.0},
+        {"delta": 1e-7},
+        {"steps": 9},
+        {"sparsity": 0.1},
+        {"scheduler": None},
+        {"optimizer": torch.optim.SGD},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_other_settings_are_refused(path, change):
+    assert_load_fails(Run(**change), path, f"{next(iter(change))} is .* in the file")
+
+
+def test_another_model_is_refused_whole(path):
+    model = nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Tanh(), nn.Linear(6, 3)).double()
+    assert_load_fails(Run(model=model), path, r"(?s)does not fit.*3\.weight")

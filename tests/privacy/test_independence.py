@@ -1,0 +1,290 @@
+"""Models and losses that mix records are refused before any update. Harmless ones train."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from eachgrad import InvalidArgument, SamplesInteract
+from eachgrad.privacy import replace_batch_norm
+from tests.privacy.helpers import assert_state, movement, state_of, trainer_for
+from tests.zoo import MIXING, Case
+from tests.zoo.cases import squared_error
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Stateful(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.register_buffer("memory", torch.zeros(()))
+        self.gain = nn.Parameter(torch.ones(4))
+        self.write = write
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.write(self, x)
+        return x * self.gain
+
+
+def around(layer, first=False, dropout=0.0):
+    layers = [nn.Linear(4, 4), nn.Dropout(dropout), nn.Linear(4, 2)]
+    layers.insert(0 if first else 1, layer)
+    return Case(nn.Sequential(*layers), (torch.randn(12, 4),), torch.randn(12, 2), squared_error)
+
+
+def assert_refused(case, message, trainer=None):
+    trainer = trainer or trainer_for(case, noise_multiplier=1.0)
+    before, epsilon, random_state = state_of(case.model), trainer.epsilon(), torch.get_rng_state()
+    with pytest.raises(SamplesInteract, match=message):
+        trainer.step()
+    assert_state(case.model, before)
+    assert trainer.epsilon() == epsilon
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("batch_norm_train", r"2\.running_mean \(BatchNorm2d\).*replace_batch_norm"),
+        ("minibatch_stddev", r"layer 2 \(MinibatchStddev\)"),
+        ("contrastive_loss", "Look in batch_losses"),
+        ("input_batch_mean", r"layer 0 \(SubtractBatchMean\)"),
+    ],
+)
+def test_the_zoo(name, message):
+    assert_refused(MIXING[name](), message)
+
+
+MIXERS = {
+    "maximum": lambda x: x / x.abs().max(),
+    "position": lambda x: x + torch.arange(len(x))[:, None],
+    "size": lambda x: x / len(x),
+    "neighbour": lambda x: x + x.roll(1, 0).detach(),
+    "large_batches_only": lambda x: x * (torch.arange(len(x)) < 9)[:, None],
+    "mixup": lambda x: x + np.random.beta(2, 2) * x[torch.randperm(len(x))],
+    "sorted_shuffle": lambda x: x + x[torch.rand(len(x)).argsort(descending=True)],
+    "random_partner": lambda x: x + x[torch.randint(len(x), (len(x),))],
+}
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("name", MIXERS)
+def test_mixing_outside_the_graph(name, dropout):
+    assert_refused(around(Apply(MIXERS[name]), first=True, dropout=dropout), r"layer 0 \(Apply\)")
+
+
+def test_a_maximum_that_all_records_share():
+    case = around(Apply(MIXERS["maximum"]), first=True)
+    case.inputs[0].clamp_(-1, 1)[:, 0] = 1
+    assert_refused(case, "layer 0")
+
+
+def test_mixing_in_the_backward_pass_alone():
+    def scale_gradient(x):
+        return x.detach() + (x - x.detach()) * x.detach().std()
+
+    assert_refused(around(Apply(scale_gradient)), "gradient changes")
+
+
+@pytest.mark.parametrize("options", [{"affine": False}, {"track_running_stats": False}, {}])
+def test_frozen_batch_norm_in_training_mode(options):
+    assert_refused(around(nn.BatchNorm1d(4, **options).requires_grad_(False)), "BatchNorm1d")
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("masked", [False, True])
+def test_dynamic_padding_must_be_masked(masked, dropout):
+    case = around(nn.Tanh(), dropout=dropout)
+    sequences = [torch.randn(length, 4) for length in range(1, 13)]
+
+    def batch_losses(padded):
+        each, real = case.model(padded).square().sum(2), padded.ne(0).any(2)
+        return (each * real).sum(0) / real.sum(0) if masked else each.mean(0)
+
+    trainer = trainer_for(
+        case, dataset=sequences, batch_losses=batch_losses, collate_fn=pad_sequence
+    )
+    if masked:
+        assert movement(case.model, trainer.step).any()
+    else:
+        assert_refused(case, "unmasked padding", trainer)
+
+
+WRITES = {
+    "in_place": lambda layer, x: layer.memory.add_(x.sum()),
+    "through_data": lambda layer, x: layer.memory.data.add_(x.sum()),
+    "replaced": lambda layer, x: setattr(layer, "memory", x.sum(0)),
+    "added": lambda layer, x: layer.register_buffer("memo", x.sum()),
+    "parameter": lambda layer, x: layer.gain.data.add_(x.sum()),
+}
+
+
+@pytest.mark.parametrize("micro_batch", [None, 1])
+@pytest.mark.parametrize("name", WRITES)
+def test_state_that_follows_the_data(name, micro_batch):
+    case = around(Stateful(WRITES[name]))
+    trainer = trainer_for(case, micro_batch=micro_batch)
+    assert_refused(case, r"changes 1\.(memo|gain).*Stateful", trainer)
+
+
+def test_a_count_of_rows_reveals_the_batch_size():
+    assert_refused(around(Stateful(lambda layer, x: layer.memory.add_(len(x)))), r"1\.memory")
+
+
+def test_stock_layers_that_store_data():
+    norm = nn.InstanceNorm1d(2, track_running_stats=True)
+    layers = nn.Sequential(nn.Unflatten(1, (2, 2)), norm, nn.Flatten())
+    assert_refused(around(layers), "track_running_stats=False")
+    table = nn.Sequential(nn.Embedding(12, 2, max_norm=100.0))
+    assert_refused(Case(table, (torch.arange(12),), torch.randn(12, 2), squared_error), "max_norm")
+
+
+def test_a_write_that_the_check_missed_is_caught_and_undone():
+    case = around(Stateful(lambda layer, x: None))
+    trainer = trainer_for(case, steps=2)
+    trainer.step()
+    case.model[1].write = WRITES["through_data"]
+    assert_refused(case, r"1\.memory", trainer)
+
+
+def test_state_outside_buffers():
+    seen = []
+
+    def remember(x):
+        seen.append(x.detach().mean())
+        return x + sum(seen)
+
+    assert_refused(around(Apply(remember)), "keeps state between batches")
+
+
+@pytest.mark.parametrize("micro_batch", [None, 1])
+def test_state_that_ignores_the_data_advances_once_a_step(micro_batch):
+    case = around(Stateful(lambda layer, x: layer.memory.add_(1)))
+    trainer_for(case, batch_size=1, steps=10, micro_batch=micro_batch, seed=0).fit(progress=False)
+    assert case.model[1].memory == 10
+
+
+HARMLESS = {
+    "dropout": lambda: nn.Dropout(0.5),
+    "eval_batch_norm": lambda: nn.BatchNorm1d(4).eval(),
+    "in_place_relu": lambda: nn.ReLU(inplace=True),
+    "spectral_norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+    "old_spectral_norm": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+    "clamped_weights": lambda: Stateful(lambda layer, x: layer.gain.data.clamp_(max=0.5)),
+    "noise": lambda: Apply(lambda x: x + torch.randn_like(x) * torch.rand(len(x), 1)),
+    "gumbel": lambda: Apply(F.gumbel_softmax),
+    "sampled_feature": lambda: Apply(lambda x: x * x.softmax(1).multinomial(1)),
+    "random_slope": lambda: nn.RReLU(),
+    "numpy": lambda: Apply(lambda x: x * torch.tensor(np.random.rand(4, len(x))).float().T),
+    "python": lambda: Apply(lambda x: torch.stack([row * random.random() for row in x])),
+    "own_generator": lambda generator=torch.Generator(): Apply(  # noqa: B008
+        lambda x: x + torch.randn(x.shape, generator=generator)
+    ),
+    "checkpointed_dropout": lambda: Apply(
+        lambda x: checkpoint(lambda x: F.dropout(x.T, 0.5).T.tanh(), x, use_reentrant=False)
+    ),
+    "sequence_first_attention": lambda: nn.Sequential(
+        Apply(lambda x: x.view(-1, 2, 2).transpose(0, 1)),
+        nn.TransformerEncoderLayer(2, 1, 4, dropout=0.2, norm_first=True),
+        Apply(lambda x: x.transpose(0, 1).flatten(1)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_harmless_layers_train(name):
+    case = around(HARMLESS[name]())
+    trainer = trainer_for(case, torch.optim.SGD(case.model.parameters(), lr=0.1), steps=2)
+    assert movement(case.model, lambda: trainer.fit(progress=False)).any()
+
+
+def test_autocast_passes_and_does_not_hide_mixing():
+    def under_autocast(case):
+        def batch_losses(batch):
+            with torch.autocast("cpu", torch.bfloat16):
+                return squared_error(case.model(batch[0]), batch[1])
+
+        return trainer_for(case, batch_losses=batch_losses)
+
+    case = around(nn.Tanh())
+    assert movement(case.model, under_autocast(case).step).any()
+    case = around(Apply(lambda x: x - x.mean(0)), first=True)
+    assert_refused(case, "layer 0", under_autocast(case))
+
+
+def test_micro_batches_of_one_are_independent_by_construction():
+    case = around(Apply(MIXERS["maximum"]))
+    assert movement(case.model, trainer_for(case, micro_batch=1).step).any()
+
+
+def test_a_change_of_mode_is_checked():
+    case = around(nn.BatchNorm1d(4).eval())
+    trainer = trainer_for(case, steps=3)
+    trainer.step()
+    case.model.train()
+    assert_refused(case, "BatchNorm1d", trainer)
+    case.model.eval()
+    trainer.fit(progress=False)
+    assert trainer.steps_taken == 3
+
+
+@pytest.mark.parametrize("mixer", [lambda x: x - x.mean(0), lambda x: x / x.detach().std()])
+def test_a_change_of_graph_is_checked(mixer):
+    case = around(Apply(torch.tanh))
+    trainer = trainer_for(case, steps=2)
+    trainer.step()
+    case.model[1].function = mixer
+    assert_refused(case, r"layer 1 \(Apply\)", trainer)
+
+
+def test_the_check_does_not_run_every_step_but_can_be_called():
+    calls = []
+    case = around(Apply(lambda x: calls.append(None) or x), first=True)
+    trainer = trainer_for(case, batch_size=8, steps=6, seed=0)
+    trainer.step()
+    calls.clear()
+    trainer.fit(progress=False)
+    assert len(calls) == 5
+    case.model[0].function = MIXERS["maximum"]
+    with pytest.raises(SamplesInteract):
+        trainer.check()
+
+
+def test_replacing_batch_norm_makes_a_model_trainable():
+    case = MIXING["batch_norm_train"]()
+    optimizer, scale = torch.optim.SGD(case.model.parameters(), lr=0.1), case.model[2].weight
+    assert replace_batch_norm(case.model, groups=3) is case.model
+    assert (case.model[2].num_groups, case.model[2].weight is scale) == (2, True)
+    assert movement(case.model[2], trainer_for(case, optimizer).step).all()
+
+
+def test_replacing_keeps_sharing_and_leaves_features_something_to_normalise():
+    shared = nn.BatchNorm1d(32, affine=False)
+    model = replace_batch_norm(nn.Sequential(shared, nn.Sequential(shared)))
+    assert model[0] is model[1][0]
+    assert model(torch.randn(1, 32)).std(correction=0) == pytest.approx(1, abs=1e-3)
+    assert isinstance(replace_batch_norm(nn.BatchNorm3d(3)), nn.GroupNorm)
+
+
+def test_replacing_refuses_a_subclass_that_does_more():
+    class WithActivation(nn.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    model = nn.Sequential(nn.BatchNorm2d(4), WithActivation(4))
+    with pytest.raises(InvalidArgument, match=r"1 \(WithActivation\)"):
+        replace_batch_norm(model)
+    assert isinstance(model[0], nn.BatchNorm2d)

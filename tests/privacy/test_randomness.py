@@ -1,0 +1,108 @@
+"""The key stream, and the noise and batches that are made from it."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from eachgrad.kernels import tuned_kernels
+from eachgrad.kernels.gaussian import add_gaussian, words_needed
+from eachgrad.kernels.switch import forced_lanes
+from eachgrad.privacy.keystream import Key, Purpose
+from eachgrad.privacy.noise import noisy_mean
+
+
+def stream(step=0):
+    return Key.create(0).stream(Purpose.NOISE, step)
+
+
+def box_muller(words, count):
+    """The transform as the textbook has it, in float64."""
+    high, low = (words.reshape(3, -1)[:2] % 2**31).astype(np.float64)
+    radius = np.sqrt(-2 * np.log((high * 2**31 + low + 0.5) / 2**62))
+    angle = 2 * np.pi * (words.reshape(3, -1)[2] + 0.5) / 2**32
+    noise = np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])
+    return torch.from_numpy(noise[:count])
+
+
+def test_the_stream_is_aes_in_counter_mode():
+    """AES-128 of the blocks 0 and 1 under the zero key, as in GCM's first test case."""
+    words = Key(bytes(16)).stream(Purpose.NOISE, 0).words(8)
+    expected = "66e94bd4ef8a2c3b884cfa59ca342b2e58e2fccefa7e3061367f1d57a4e7455a"
+    assert words.tobytes().hex() == expected
+
+
+def test_streams_share_no_block():
+    key = Key.create(0)
+    words = [key.stream(purpose, step).words(4096) for purpose in Purpose for step in range(3)]
+    words.append(key.stream(Purpose.NOISE, 256).words(600_000))
+    halves = np.concatenate(words).view(np.uint64)
+    assert len(np.unique(halves)) == len(halves)
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@given(count=st.integers(1, 200) | st.just(40_001), masked=st.booleans())
+def test_the_kernel_and_its_twin_match_the_textbook(lanes, count, masked):
+    words, values = stream(count).words(words_needed(count)), torch.randn(count + 20)
+    keep = torch.rand(count) < 0.5 if masked else None
+    expected = values.double()
+    expected[:count] = (values[:count] + 3 * box_muller(words, count)) / 4 * (keep if masked else 1)
+    for tuned in (True, False):
+        result = values.clone()
+        with tuned_kernels(tuned), forced_lanes(lanes):
+            add_gaussian(result[:count], words, 3.0, 0.25, keep)
+        torch.testing.assert_close(result.double(), expected, atol=3e-5, rtol=0)
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+@pytest.mark.parametrize(("word", "radius"), [(0, math.sqrt(126 * math.log(2))), (2**32 - 1, 0)])
+def test_the_extreme_words_give_finite_noise_of_up_to_nine_deviations(tuned, word, radius):
+    values = torch.zeros(32)
+    with tuned_kernels(tuned):
+        add_gaussian(values, np.full(48, word, np.uint32), 1.0, 1.0, None)
+    assert math.hypot(values[0], values[16]) == pytest.approx(radius, abs=1e-5)
+
+
+def test_mismatched_buffers_never_reach_the_kernel():
+    with pytest.raises(ValueError, match="do not match"):
+        add_gaussian(torch.zeros(33), stream().words(48), 1.0, 1.0, None)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_noise_is_normal_and_uncorrelated(dtype):
+    parameters = {name: torch.empty(600_001, dtype=dtype) for name in "ab"}
+    grads = noisy_mean({}, parameters, stream(), deviation=6.0, divisor=6.0)
+    noise = torch.cat(list(grads.values())).double()
+    assert stats.kstest(noise, "norm").pvalue > 0.01
+    assert (noise.abs() > 3.5).sum() == pytest.approx(2 * stats.norm.sf(3.5) * len(noise), rel=0.15)
+    for series in (noise, (noise.square() - 1) / math.sqrt(2)):
+        correlations = torch.fft.irfft(torch.fft.rfft(series).abs().square()) / len(series)
+        assert correlations[1:].abs().max() < 6 / math.sqrt(len(series))
+
+
+def test_float64_sums_get_float64_noise():
+    """Coarser noise would leave the sum's low bits bare."""
+    grads = noisy_mean({}, {"w": torch.empty(99).double()}, stream(), deviation=1.0, divisor=1.0)
+    assert (grads["w"] != grads["w"].float()).all()
+
+
+@pytest.mark.parametrize("rate", [0.03, 0.5, 0.97])
+def test_records_are_taken_independently_at_the_rate(rate):
+    source, taken = stream(), np.zeros((3000, 30))
+    for row in taken:
+        indices = source.poisson_sample(30, rate)
+        assert (indices.diff() > 0).all()
+        row[indices.numpy()] = 1
+    assert np.abs(taken.mean(0) - rate).max() < 4 * math.sqrt(rate * (1 - rate) / 3000)
+    assert np.abs(np.corrcoef(taken.T) - np.eye(30)).max() < 0.11
+
+
+def test_large_batches_from_huge_datasets_reach_the_end():
+    source = stream()
+    batches = [source.poisson_sample(10**12, 1e-8) for _ in range(40)]
+    assert np.std([len(batch) for batch in batches]) == pytest.approx(100, rel=0.3)
+    assert min(batch[-1] for batch in batches) > 0.999e12
