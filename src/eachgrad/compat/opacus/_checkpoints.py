@@ -1,0 +1,65 @@
+"""Checkpoints with Opacus's keys. Those that Opacus itself wrote load too."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from eachgrad.compat.opacus._accountant import Accountant
+from eachgrad.errors import EachgradError, InvalidArgument
+from eachgrad.privacy import checkpoint
+
+_FORMAT = "eachgrad.compat.opacus.PrivacyEngine"
+_VERSION = 1
+_HEADER = "eachgrad"  # One key, to leave "format" and "version" to the user's own entries.
+_ACCOUNTANT = "privacy_accountant_state_dict"
+
+Parts = Mapping[str, checkpoint.Stateful | None]
+
+
+def save(
+    file: checkpoint.File,
+    accountant: Accountant,
+    module_state: Mapping[str, Any],
+    parts: Parts,
+    extras: Mapping[str, Any],
+) -> None:
+    states = {f"{name}_state_dict": part.state_dict() for name, part in parts.items() if part}
+    contents = checkpoint.plain({**extras, **states}) | {
+        _HEADER: {"format": _FORMAT, "version": _VERSION},
+        _ACCOUNTANT: accountant.state_dict(),
+        "module_state_dict": module_state,
+    }
+    checkpoint.write(file, contents)
+
+
+def load(
+    file: checkpoint.File,
+    accountant: Accountant,
+    module: Any,
+    parts: Parts,
+    module_options: Mapping[str, Any],
+    load_options: Mapping[str, Any],
+) -> dict[str, Any]:
+    refused = [name for name in load_options if name != "map_location"]
+    if refused:
+        raise InvalidArgument(
+            f"torch_load_kwargs may hold only map_location, not {refused}: eachgrad always loads "
+            "with weights_only=True. Leave the others out."
+        )
+    contents = checkpoint.read(file, **load_options)
+    if not isinstance(contents, dict) or _ACCOUNTANT not in contents:
+        raise EachgradError(f"Cannot load {file}: save_checkpoint did not write it. Use another.")
+    if _HEADER in contents:
+        checkpoint.check_format(file, contents.pop(_HEADER), _FORMAT, _VERSION)
+    states = {name: contents.pop(f"{name}_state_dict", None) for name in parts}
+    for name, part in parts.items():
+        if (part is None) != (states[name] is None):
+            place = "the checkpoint" if part is None else "the call"
+            warnings.warn(f"Only {place} has {name}, so it was not loaded.", stacklevel=3)
+    loaded = {name: part for name, part in parts.items() if part and states[name] is not None}
+    with checkpoint.all_or_nothing(file, {"module": module, **loaded}):
+        module.load_state_dict(contents["module_state_dict"], **module_options)
+        for name, part in loaded.items():
+            part.load_state_dict(states[name])
+        accountant.load_state_dict(contents[_ACCOUNTANT])
+    return contents

@@ -1,0 +1,289 @@
+"""``PrivacyEngine``: checks Opacus's arguments, and ties loader, module and optimiser together."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from eachgrad.compat.opacus import _checkpoints
+from eachgrad.compat.opacus._accountant import Accountant
+from eachgrad.compat.opacus._loader import PoissonLoader
+from eachgrad.compat.opacus._module import PrivateModule, Recorder
+from eachgrad.compat.opacus._optimizer import Mechanism, PrivateOptimizer
+from eachgrad.compat.opacus.validators import ModuleValidator
+from eachgrad.errors import InvalidArgument
+from eachgrad.privacy import arguments, checkpoint, optimizers
+from eachgrad.privacy.accounting import Phase, calibrate
+from eachgrad.privacy.keystream import Key, Purpose, Stream
+from eachgrad.privacy.plan import warn_of_large_delta
+
+_CHOICES = {
+    "loss_reduction": ("mean", "sum"),
+    "clipping": ("flat", "per_layer"),
+    "grad_sample_mode": ("hooks", "functorch", "ew", "ghost"),
+}
+
+
+class PrivacyEngine:
+    """Makes a usual training loop private, with Opacus 1.6's arguments.
+
+    Noise and batches come from an OS-keyed AES stream, unless you give a generator for them;
+    ``secure_mode=True`` rules that out.
+
+    >>> model = nn.Linear(3, 1)
+    >>> engine = PrivacyEngine()
+    >>> model, optimizer, loader = engine.make_private(
+    ...     module=model,
+    ...     optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
+    ...     data_loader=DataLoader(torch.randn(100, 3), batch_size=10),
+    ...     noise_multiplier=2.0,
+    ...     max_grad_norm=1.0,
+    ... )
+    >>> for x in loader:
+    ...     optimizer.zero_grad()
+    ...     model(x).square().mean().backward()
+    ...     optimizer.step()
+    >>> round(engine.get_epsilon(1e-5), 1)
+    0.8
+    """
+
+    def __init__(self, *, accountant: str = "prv", secure_mode: bool = False) -> None:
+        self.accountant = Accountant(accountant)
+        self.secure_mode = secure_mode
+
+    def make_private(
+        self,
+        *,
+        module: nn.Module,
+        optimizer: Optimizer,
+        data_loader: DataLoader[Any],
+        noise_multiplier: float,
+        max_grad_norm: float | Sequence[float],
+        criterion: Callable[..., Tensor] | None = None,
+        batch_first: bool = True,
+        loss_reduction: str = "mean",
+        poisson_sampling: bool = True,
+        clipping: str = "flat",
+        noise_generator: torch.Generator | None = None,
+        grad_sample_mode: str = "hooks",
+        wrap_model: bool = True,
+        rand_on_empty: bool = False,
+        **unsupported: Any,
+    ) -> tuple[Any, ...]:
+        """Return the module, optimiser and loader to train with.
+
+        Every ``grad_sample_mode`` gives the same updates; ``"ghost"`` also returns the criterion,
+        before the loader. With ``wrap_model=False``, keep using your own module: the first result
+        is then an object whose ``cleanup()`` removes the hooks.
+        """
+        _check_choices(
+            loss_reduction=loss_reduction, clipping=clipping, grad_sample_mode=grad_sample_mode
+        )
+        _refuse(module, poisson_sampling, unsupported)
+        if noise_generator is not None:
+            arguments.instance("noise_generator", noise_generator, torch.Generator)
+            if self.secure_mode:
+                raise InvalidArgument("secure_mode rules out a noise_generator. Leave one out.")
+        if getattr(criterion, "reduction", loss_reduction) != loss_reduction:
+            raise InvalidArgument(
+                f"The criterion's reduction is not loss_reduction={loss_reduction!r}. Match them."
+            )
+        noise_multiplier = arguments.not_negative("noise_multiplier", noise_multiplier)
+        module = module._module if isinstance(module, PrivateModule) else module
+        if isinstance(optimizer, PrivateOptimizer):
+            optimizer = optimizer.original_optimizer
+        optimizers.check_optimizer(optimizer)
+        bound, shares = _bounds(module, optimizer, clipping, max_grad_norm)
+        ModuleValidator.validate(module, strict=True)
+        batch_dim = 0 if batch_first else 1
+        loader = self._poisson_loader(data_loader, batch_dim, rand_on_empty)
+
+        recorder, rate = Recorder(module, loader.tickets, batch_dim), loader.sample_rate
+        mechanism = Mechanism(
+            module,
+            recorder,
+            loader.tickets,
+            expected_batch_size=len(loader.dataset) // len(loader),  # type: ignore[arg-type]
+            loss_reduction=loss_reduction,
+            layer_shares=shares,
+            noise=lambda: self._stream(Purpose.NOISE, noise_generator),
+            charge=lambda noise: self.accountant.step(noise_multiplier=noise, sample_rate=rate),
+        )
+        private = PrivateOptimizer(optimizer, mechanism, noise_multiplier, bound)
+        wrapped = PrivateModule(module, recorder) if wrap_model else recorder
+        if grad_sample_mode == "ghost":
+            return wrapped, private, _ghost_criterion(criterion, loss_reduction), loader
+        return wrapped, private, loader
+
+    def make_private_with_epsilon(
+        self,
+        *,
+        module: nn.Module,
+        optimizer: Optimizer,
+        data_loader: DataLoader[Any],
+        target_epsilon: float,
+        target_delta: float,
+        epochs: float,
+        max_grad_norm: float | Sequence[float],
+        **options: Any,
+    ) -> tuple[Any, ...]:
+        """``make_private``, with the least noise that ends ``epochs`` within ``target_epsilon``.
+
+        Steps that this engine has already counted come out of the same budget.
+        """
+        loader = self._poisson_loader(data_loader, 0, False)
+        target = arguments.positive("target_epsilon", target_epsilon)
+        delta = arguments.probability("target_delta", target_delta)
+        steps = math.ceil(arguments.positive("epochs", epochs) * len(loader))
+        warn_of_large_delta(delta, len(loader.dataset), stacklevel=3)  # type: ignore[arg-type]
+        if self.get_epsilon(delta) >= target:
+            raise InvalidArgument(
+                f"This engine has already spent ε={self.get_epsilon(delta):.3f}, which leaves "
+                f"nothing of target_epsilon={target:g}. Raise the target."
+            )
+
+        def spent(noise: float) -> float:
+            return self.accountant.epsilon_after([Phase(noise, loader.sample_rate, steps)], delta)
+
+        return self.make_private(
+            module=module,
+            optimizer=optimizer,
+            data_loader=data_loader,
+            noise_multiplier=calibrate(spent, target),
+            max_grad_norm=max_grad_norm,
+            **options,
+        )
+
+    def get_epsilon(self, delta: float) -> float:
+        """Return an upper bound on the ε spent so far."""
+        return self.accountant.get_epsilon(delta)
+
+    def is_compatible(
+        self, *, module: nn.Module, optimizer: object = None, data_loader: object = None
+    ) -> bool:
+        """Whether the module has no stock layer that mixes or stores records."""
+        return ModuleValidator.is_valid(module)
+
+    def validate(
+        self, *, module: nn.Module, optimizer: object = None, data_loader: object = None
+    ) -> None:
+        """Raise ``SamplesInteract`` unless ``is_compatible``."""
+        ModuleValidator.validate(module, strict=True)
+
+    @classmethod
+    def get_compatible_module(cls, module: nn.Module) -> nn.Module:
+        return ModuleValidator.fix_and_validate(module)
+
+    def save_checkpoint(
+        self,
+        *,
+        path: checkpoint.File,
+        module: nn.Module,
+        optimizer: Optimizer | None = None,
+        noise_scheduler: checkpoint.Stateful | None = None,
+        grad_clip_scheduler: checkpoint.Stateful | None = None,
+        checkpoint_dict: dict[str, Any] | None = None,
+        module_state_dict_kwargs: dict[str, Any] | None = None,
+        torch_save_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        """Save the parts and the privacy spent. A path is replaced whole or not at all."""
+        if torch_save_kwargs:
+            raise InvalidArgument(
+                "torch_save_kwargs could write a file that does not load safely. Leave it out."
+            )
+        state = module.state_dict(**(module_state_dict_kwargs or {}))
+        parts = _parts(optimizer, noise_scheduler, grad_clip_scheduler)
+        _checkpoints.save(path, self.accountant, state, parts, checkpoint_dict or {})
+
+    def load_checkpoint(
+        self,
+        *,
+        path: checkpoint.File,
+        module: nn.Module,
+        optimizer: Optimizer | None = None,
+        noise_scheduler: checkpoint.Stateful | None = None,
+        grad_clip_scheduler: checkpoint.Stateful | None = None,
+        module_load_dict_kwargs: dict[str, Any] | None = None,
+        torch_load_kwargs: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Load the parts, and return the checkpoint's other entries. ε never falls."""
+        parts = _parts(optimizer, noise_scheduler, grad_clip_scheduler)
+        options = module_load_dict_kwargs or {}, torch_load_kwargs or {}
+        return _checkpoints.load(path, self.accountant, module, parts, *options)
+
+    def _poisson_loader(
+        self, loader: DataLoader[Any], batch_dim: int, random_row: bool
+    ) -> PoissonLoader:
+        arguments.instance("data_loader", loader, DataLoader)
+        generator = None if self.secure_mode else loader.generator
+        return PoissonLoader.replacing(
+            loader, lambda: self._stream(Purpose.BATCH, generator), batch_dim, random_row
+        )
+
+    def _stream(self, purpose: Purpose, generator: torch.Generator | None) -> Stream:
+        """Numbered by the steps charged, so that a resumed run with the same seed draws anew."""
+        seed = None
+        if generator is not None:
+            seed = int(torch.randint(2**62, (), generator=generator, device=generator.device))
+        return Key.create(seed).stream(purpose, len(self.accountant))
+
+
+def _parts(*parts: checkpoint.Stateful | None) -> _checkpoints.Parts:
+    return dict(zip(("optimizer", "noise_scheduler", "grad_clip_scheduler"), parts, strict=True))
+
+
+def _check_choices(**given: str) -> None:
+    for name, value in given.items():
+        if value not in _CHOICES[name]:
+            raise InvalidArgument(f"eachgrad has no {name}={value!r}. Use one of {_CHOICES[name]}.")
+
+
+def _refuse(module: nn.Module, poisson_sampling: bool, unsupported: dict[str, Any]) -> None:
+    arguments.instance("module", module, nn.Module)
+    if unsupported:
+        raise InvalidArgument(f"eachgrad cannot honour {', '.join(unsupported)}. Leave it out.")
+    if not poisson_sampling:
+        raise InvalidArgument(
+            "With poisson_sampling=False the accountant's ε would not hold. Leave it out."
+        )
+    wrappers = {kind.__name__ for kind in type(module).__mro__}
+    if wrappers & {"DataParallel", "DistributedDataParallel", "FSDPModule"}:
+        raise InvalidArgument(
+            "make_private runs in one process, on a plain module. To train in several processes, "
+            "use eachgrad.PrivateTrainer."
+        )
+
+
+def _bounds(
+    module: nn.Module, optimizer: Optimizer, clipping: str, max_grad_norm: float | Sequence[float]
+) -> tuple[float, dict[str, float] | None]:
+    """The whole bound, and for per-layer clipping each parameter's share of it."""
+    trained = optimizers.trainable(optimizers.held_parameters(module, optimizer))
+    if clipping == "flat":
+        return arguments.positive("max_grad_norm", max_grad_norm), None
+    if not isinstance(max_grad_norm, Sequence) or len(max_grad_norm) != len(trained):
+        raise InvalidArgument(
+            f"Per-layer clipping needs a list of {len(trained)} bounds as max_grad_norm, one for "
+            "each trainable parameter, in the optimiser's order."
+        )
+    names = {id(parameter): name for name, parameter in trained.items()}
+    order = [names[id(p)] for p in optimizers.parameters_of(optimizer) if id(p) in names]
+    bounds = [arguments.positive("max_grad_norm", bound) for bound in max_grad_norm]
+    whole = math.hypot(*bounds)
+    return whole, {name: bound / whole for name, bound in zip(order, bounds, strict=True)}
+
+
+def _ghost_criterion(
+    criterion: Callable[..., Tensor] | None, reduction: str
+) -> Callable[..., Tensor]:
+    loss = nn.CrossEntropyLoss(reduction=reduction) if criterion is None else criterion
+
+    def call(*inputs: Any, shape: object = None, **options: Any) -> Tensor:
+        # `shape` tells Opacus which rows are one record's. Here the model's outputs do.
+        return loss(*inputs, **options)
+
+    return call

@@ -1,0 +1,45 @@
+"""Splitting each Poisson batch into pieces that fit in memory."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from eachgrad.compat.opacus._loader import PoissonLoader
+from eachgrad.compat.opacus._optimizer import PrivateOptimizer
+from eachgrad.errors import InvalidArgument
+from eachgrad.privacy import arguments
+
+__all__ = ["BatchMemoryManager", "wrap_data_loader"]
+
+
+def wrap_data_loader(
+    *, data_loader: DataLoader[Any], max_batch_size: int, optimizer: Optimizer
+) -> DataLoader[Any]:
+    """Return a loader of pieces. ``optimizer.step()`` updates only after a batch's last piece."""
+    if not (
+        isinstance(data_loader, PoissonLoader)
+        and isinstance(optimizer, PrivateOptimizer)
+        and data_loader.tickets is optimizer.tickets
+    ):
+        raise InvalidArgument(
+            "data_loader and optimizer must be the ones that one call of make_private returned."
+        )
+    return data_loader.in_pieces(arguments.count("max_physical_batch_size", max_batch_size))
+
+
+class BatchMemoryManager:
+    """A context manager that gives ``wrap_data_loader``'s loader."""
+
+    def __init__(
+        self, *, data_loader: DataLoader[Any], max_physical_batch_size: int, optimizer: Optimizer
+    ) -> None:
+        self._loader = wrap_data_loader(
+            data_loader=data_loader, max_batch_size=max_physical_batch_size, optimizer=optimizer
+        )
+
+    def __enter__(self) -> DataLoader[Any]:
+        return self._loader
+
+    def __exit__(self, *exception: object) -> None:
+        """A batch left half done needs no clearing: the next one drops its sum."""
