@@ -1,0 +1,194 @@
+"""Train a GroupNorm UNet to segment MRI, with DP-SGD and random sparsification.
+
+By default it finds the white matter in the MRI template that ships with nilearn.
+"""
+
+import argparse
+import copy
+import statistics
+import time
+from pathlib import Path
+
+import mri_tiles
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+import eachgrad as eg
+from eachgrad.files import replacing
+
+BATCH_SIZE = 64
+SPARSITY = 0.5
+
+
+def block(width_in: int, width: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for channels in (width_in, width):
+        layers += [nn.Conv2d(channels, width, 3, padding=1), nn.GroupNorm(4, width), nn.SiLU()]
+    return nn.Sequential(*layers)
+
+
+class UNet(nn.Module):
+    """Stock PyTorch layers: eachgrad needs no change to a model."""
+
+    def __init__(self, width: int = 16) -> None:
+        super().__init__()
+        self.down = nn.ModuleList([block(1, width), block(width, 2 * width)])
+        self.bottom = block(2 * width, 2 * width)
+        self.grow = nn.ModuleList(
+            nn.ConvTranspose2d(2 * width, channels, 2, stride=2) for channels in (2 * width, width)
+        )
+        self.up = nn.ModuleList([block(4 * width, 2 * width), block(2 * width, width)])
+        self.head = nn.Conv2d(width, 1, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips = []
+        for down in self.down:
+            skips.append(down(x))
+            x = F.max_pool2d(skips[-1], 2)
+        x = self.bottom(x)
+        for grow, up in zip(self.grow, self.up, strict=True):
+            x = up(torch.cat([grow(x), skips.pop()], 1))
+        return self.head(x)
+
+
+def tile_losses(model: nn.Module, images: Tensor, masks: Tensor) -> Tensor:
+    """One loss for each tile."""
+    each_voxel = F.binary_cross_entropy_with_logits(model(images), masks, reduction="none")
+    return each_voxel.mean((1, 2, 3))
+
+
+def private_trainer(model: nn.Module, dataset: TensorDataset, **options) -> eg.PrivateTrainer:
+    return eg.PrivateTrainer(
+        model,
+        options.pop("optimizer", None) or torch.optim.Adam(model.parameters()),
+        dataset,
+        lambda batch: tile_losses(model, *batch),
+        batch_size=min(BATCH_SIZE, len(dataset)),
+        max_norm=0.5,
+        delta=min(1e-5, 0.1 / len(dataset)),
+        sparsity=SPARSITY,
+        **options,
+    )
+
+
+@torch.no_grad()
+def segment(model: nn.Module, images: Tensor) -> Tensor:
+    logits = torch.cat([model(tiles) for tiles in mri_tiles.cut(images).split(BATCH_SIZE)])
+    return mri_tiles.join(logits, images.shape) > 0
+
+
+def segment_by_intensity(train: mri_tiles.Slices, images: Tensor, bins: int = 256) -> Tensor:
+    """The baseline, which is not private: each intensity gets its commoner label in training."""
+    edges = torch.linspace(-1, float(train.images.max()), bins - 1)
+    votes = torch.bucketize(train.images, edges).flatten()
+    balance = votes.bincount(2 * train.masks.flatten().double() - 1, minlength=bins)
+    return (balance > 0)[torch.bucketize(images, edges)]
+
+
+def dice(predicted: Tensor, truth: Tensor) -> float:
+    return float(2 * (predicted * truth).sum() / (predicted.sum() + truth.sum()))
+
+
+def time_over_plain_step(model: nn.Module, rounds: int) -> float:
+    """The median ratio over alternating steps, on copies of the model and made-up tiles."""
+    images = torch.randn(BATCH_SIZE, 1, mri_tiles.TILE, mri_tiles.TILE)
+    masks = (images > 0).float()
+    plain = copy.deepcopy(model)
+    optimizer = torch.optim.Adam(plain.parameters())
+    trainer = private_trainer(
+        copy.deepcopy(model), TensorDataset(images, masks), steps=rounds + 1, noise_multiplier=1.0
+    )
+    ratios = []
+    for _ in range(rounds + 1):
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        tile_losses(plain, images, masks).mean().backward()
+        optimizer.step()
+        middle = time.perf_counter()
+        trainer.step()
+        ratios.append((time.perf_counter() - middle) / (middle - start))
+    return statistics.median(ratios[1:])  # The first step includes the independence check.
+
+
+def save_picture(test: mri_tiles.Slices, predicted: Tensor, title: str, path: Path) -> None:
+    """Show the held-out slice with the most foreground."""
+    index = int(test.masks.sum((1, 2, 3)).argmax())
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
+    panels = {"Held-out slice": test.images, "Truth": test.masks, title: predicted}
+    for axes, (name, slices) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+        axes.imshow(slices[index, 0].float().numpy(), cmap="gray", origin="lower")
+        axes.set_title(name)
+        axes.set_axis_off()
+    with replacing(path) as draft:
+        figure.savefig(draft, dpi=110)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--image", type=Path, help="a NIfTI volume of your own")
+    parser.add_argument("--mask", type=Path, help="its labels or probability map, on the same grid")
+    parser.add_argument("--epsilon", type=float, default=8.0, help="default: %(default)s")
+    parser.add_argument("--epochs", type=float, default=15, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, help="repeat a run; ε needs the seed to stay secret")
+    parser.add_argument("--output", type=Path, default="outputs", help="default: %(default)s/")
+    arguments = parser.parse_args()
+    if (arguments.image is None) != (arguments.mask is None):
+        parser.error("give --image and --mask together")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    image = arguments.image or mri_tiles.template("t1")
+    train, test = mri_tiles.split(mri_tiles.load(image, arguments.mask or mri_tiles.template("wm")))
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    dataset = TensorDataset(*train.tiles())
+    print(f"{image.name}: {len(dataset)} training tiles, {len(test.images)} held-out slices\n")
+
+    if arguments.seed is not None:
+        torch.manual_seed(arguments.seed)  # For the initial weights.
+    model = UNet()
+    blank = torch.zeros(BATCH_SIZE, 1, mri_tiles.TILE, mri_tiles.TILE)
+    print(eg.explain(tile_losses(model, blank, blank), model), end="\n\n", flush=True)
+
+    optimizer = torch.optim.Adam(model.parameters(), lr=4e-3)
+    trainer = private_trainer(
+        model,
+        dataset,
+        optimizer=optimizer,
+        scheduler=torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: 1 - step / trainer.steps if step else 1
+        ),
+        epochs=arguments.epochs,
+        epsilon=arguments.epsilon,
+        seed=arguments.seed,
+    )
+    start = time.perf_counter()
+    trainer.fit()
+    seconds = time.perf_counter() - start
+
+    predicted = segment(model, test.images)
+    picture = arguments.output / "private_unet.png"
+    save_picture(test, predicted, f"Private UNet, ε = {trainer.epsilon():.3g}", picture)
+    baseline = dice(segment_by_intensity(train, test.images), test.masks)
+    ratio = time_over_plain_step(model, rounds=min(15, trainer.steps))
+    print(f"""
+Held-out Dice   {dice(predicted, test.masks):.3f} (intensity alone, not private: {baseline:.3f})
+Privacy         ε = {trainer.epsilon():.3f} at δ = {trainer.delta:g}, \
+from noise {trainer.noise_multiplier} over {trainer.steps} steps
+One record      a {mri_tiles.TILE}×{mri_tiles.TILE} tile of one slice, not a person. The volume's \
+intensity range and the number
+                of tiles count as public, and the held-out slices are not protected.
+Training        {seconds:.0f} s on {torch.get_num_threads()} threads; a private step takes \
+{ratio:.2f} times a plain one
+Picture         {picture}""")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (mri_tiles.BadVolume, eg.EachgradError, OSError) as error:
+        raise SystemExit(f"error: {error}") from None
