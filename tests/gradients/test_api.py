@@ -164,7 +164,7 @@ def test_losses_that_are_a_parameter():
 def test_explain_says_why(model):
     for name, parameter, fragments in [
         ("custom_function", "2.scale", ["generic", "no rule for ScaledSineBackward", "probed"]),
-        ("weight_standardised", "2.weight", ["patches", "VarMeanBackward0", "derived"]),
+        ("weight_standardised", "2.weight", ["patches", "made dense", "derived"]),
         ("tied_embedding", "0.weight", ["EmbeddingBackward0", "MmBackward0", "cross term"]),
         ("frozen_and_unused", "spare_head.weight", ["zero"]),
         ("batch_norm_train", "0.weight", ["samples interact in NativeBatchNormBackward0"]),

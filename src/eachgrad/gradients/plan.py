@@ -100,7 +100,7 @@ class Plan:
 
 
 def _refuse_counting_over_the_batch(node: Node, count: int) -> None:
-    is_lookup = nodes.operation(node) in ("Embedding", "EmbeddingBag")
+    is_lookup = not nodes.is_custom(node) and nodes.saves(node, "scale_grad_by_freq")
     if is_lookup and count > 1 and nodes.setting(node, "scale_grad_by_freq"):
         raise EachgradError(
             f"{nodes.name(node)} has scale_grad_by_freq=True, which counts tokens over the whole "
