@@ -2,12 +2,19 @@ from unittest import mock
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from eachgrad.kernels import gram
+from eachgrad.kernels.switch import forced_lanes
 
 
 def dense(left, right):
     return (left.double().mT @ right.double()).square().sum((1, 2))
+
+
+def always_tuned():
+    return mock.patch.object(gram, "is_tuned", return_value=True)
 
 
 def cancelling(gap, copies, dtype):
@@ -44,3 +51,27 @@ def test_factors_that_overflow_only_when_squared():
     left, right = torch.randn(2, 3, 4) * 1e25, torch.randn(2, 3, 4) * 1e-25
     actual = gram.squared_norms(left, right).double()
     torch.testing.assert_close(actual, dense(left, right), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@given(
+    samples=st.integers(1, 3),
+    positions=st.integers(2, 21),
+    widths=st.tuples(st.integers(1, 40), st.sampled_from([1, 512, 513, 1100])),
+)
+def test_the_tuned_kernel_at_every_vector_width(lanes, samples, positions, widths):
+    left, right = (torch.randn(positions, samples, w + 3).transpose(0, 1) for w in widths)
+    left[..., -3:] = right[..., -3:] = torch.nan  # beyond what it may read
+    left, right = left[..., :-3], right[..., :-3]
+    with forced_lanes(lanes), always_tuned():
+        actual = gram.squared_norms(left, right).double()
+    torch.testing.assert_close(actual, dense(left, right), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("gap", [0, 1e-6, 1e-4, 1e-2, 1e-1])
+def test_the_tuned_kernel_is_guarded_and_keeps_a_nan_in_its_sample(gap):
+    left, right = cancelling(gap, 5, torch.float32)
+    left[1, 2, 3] = torch.nan
+    with always_tuned():
+        enough = gram.squared_norms(left, right) >= (1 - 1e-3) * dense(left, right)
+    assert (~enough).nonzero().flatten().tolist() == [1]

@@ -40,6 +40,7 @@ def always_winograd(threads=1, tiles=32):
 
     with (
         mock.patch.multiple(launch, _LEAST_FILLED=0, _FEW_TILES=tiles, _MANY_TILES=2 * tiles),
+        mock.patch.object(launch, "_RUN", 16),
         mock.patch.object(launch, "scratch", scratch),
         mock.patch.object(convolution, "_gram_is_cheaper", return_value=False),
         mock.patch.object(torch, "get_num_threads", return_value=threads),

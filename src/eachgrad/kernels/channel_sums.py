@@ -1,9 +1,8 @@
 """The per-sample gradients of a normalisation's scale and shift, in one pass over x and g."""
 
-import torch
 from torch import Tensor
 
-from eachgrad.kernels.switch import can_tune
+from eachgrad.kernels.switch import can_tune, recorded
 from eachgrad.kernels.threads import parts_for
 
 _WORTH_COMPILING = 1 << 16  # values
@@ -17,7 +16,7 @@ def channel_sums(x: Tensor, g: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
     """
     samples, channels = x.shape[:2]
     mean = mean.expand(samples, channels)
-    tunable = x.numel() >= _WORTH_COMPILING and can_tune(x, g, mean) and not torch.is_grad_enabled()
+    tunable = x.numel() >= _WORTH_COMPILING and can_tune(x, g, mean) and not recorded(x, g, mean)
     if tunable and (planar := x.is_contiguous()) | x.movedim(1, -1).is_contiguous():
         from eachgrad.kernels.channel_sums_kernel import normalisation_sums
 

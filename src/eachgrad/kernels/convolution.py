@@ -14,7 +14,7 @@ from torch import Tensor
 from eachgrad.kernels import stock_convolution as stock
 from eachgrad.kernels.geometry import Geometry
 from eachgrad.kernels.stock_convolution import patches
-from eachgrad.kernels.switch import can_tune, tuned_enabled
+from eachgrad.kernels.switch import can_tune, recorded, tuned_enabled
 from eachgrad.kernels.winograd import launch as winograd
 
 __all__ = [
@@ -45,7 +45,7 @@ def squared_norms(x: Tensor, g: Tensor, geometry: Geometry, keep: Tensor | None 
 
 def weighted_sum(x: Tensor, g: Tensor, geometry: Geometry, weights: Tensor | None) -> Tensor:
     """Return the sum over samples of weights[n] times sample n's gradient."""
-    tuned = _tuned(x, g, geometry) and not (weights is not None and _recorded(weights))
+    tuned = _tuned(x, g, geometry) and not recorded(weights)
     return (winograd.weighted_sum if tuned else stock.weighted_sum)(x, g, geometry, weights)
 
 
@@ -57,7 +57,7 @@ def sum_of_squares(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
 
 def tuned_input_grads(x: Tensor, g: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
     """Return the gradient of x, or None if no tuned kernel suits. Only x's layout is read."""
-    if not (_tuned(x, g, geometry) and can_tune(weight)) or _recorded(weight):
+    if not (_tuned(x, g, geometry) and can_tune(weight)) or recorded(weight):
         return None
     channels_last = any(t.stride(1) == 1 and not t.is_contiguous() for t in (x, weight))
     if channels_last:
@@ -87,11 +87,7 @@ def describe(
 
 def _tuned(x: Tensor, g: Tensor, geometry: Geometry) -> bool:
     wanted = winograd.pays(g.shape, geometry) and x.numel() > 0 and g.numel() > 0
-    return wanted and can_tune(x, g) and not (_recorded(x) or _recorded(g))
-
-
-def _recorded(tensor: Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()
+    return wanted and can_tune(x, g) and not recorded(x, g)
 
 
 def _gram_is_cheaper(

@@ -62,6 +62,11 @@ def can_tune(*tensors: Tensor, dtype: torch.dtype = torch.float32) -> bool:
     return plain and tuned_enabled() and not torch.compiler.is_compiling()
 
 
+def recorded(*tensors: Tensor | None) -> bool:
+    """Whether autograd would record an operation on these, which a tuned kernel does not do."""
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
 def vector_lanes() -> int:
     """How many float32 values one vector holds."""
     return _forced_lanes[-1] if _forced_lanes else _host_lanes()

@@ -3,6 +3,7 @@
 Vectors also take +, -, * and /, with each other and with numbers. Offsets count values, not bytes.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -60,6 +61,13 @@ def store(pointer: Any, offset: Any, vector: Any) -> None:
 
 
 @unrolled
+def prefetch(pointer: Any, offset: Any) -> None:
+    """Start to bring pointer[offset] into the second-level cache. Any address will do."""
+    given = ((pointer + offset).value, INT32(0), INT32(2), INT32(1))  # for reading, as data
+    pointer.intrinsic("prefetch.p0", ir.VoidType(), *given)
+
+
+@unrolled
 def broadcast(pointer: Any, offset: Any) -> Any:
     """A vector full of pointer[offset]."""
     value = pointer.builder.load((pointer + offset).value)
@@ -96,6 +104,31 @@ def copy_values(source: Any, stride: Any, target: Any, target_stride: Any, count
     for i in range(count):
         value = source.builder.load((source + i * stride).value)
         source.builder.store(value, (target + i * target_stride).value)
+
+
+@unrolled
+def copy_transposed(
+    source: Any, stride: Any, target: Any, target_stride: Any, rows: Any, columns: Any
+) -> None:
+    """target[j, i] = source[i, j], for literal numbers of rows and columns."""
+    width = source.lanes
+    for top, left in itertools.product(range(0, rows, width), range(0, columns, width)):
+        down, across = min(width, rows - top), min(width, columns - left)
+        a, b = source + (stride * top + left), target + (target_stride * left + top)
+        if across == 1:
+            copy_values(a, stride, b, 1, down)
+        elif down == 1:
+            copy_values(a, 1, b, target_stride, across)
+        else:
+            square = [
+                load(a, stride * i) if across == width else load_part(a, stride * i, across)
+                for i in range(down)
+            ]
+            for j, line in enumerate(transposed(square + square[:1] * (width - down))[:across]):
+                if down == width:
+                    store(b, target_stride * j, line)
+                else:
+                    store_part(b, target_stride * j, line, down)
 
 
 @unrolled

@@ -1,7 +1,7 @@
 """The input's gradient: the output's gradient, convolved with the flipped and transposed weight.
 
-A transformed panel of the weight is [points, depth x outputs, 16 inputs], with the outputs filled
-up with zeros to whole vectors.
+A transformed run of the weight is [points, some of depth x outputs, 16 inputs], with the outputs
+filled up with zeros to whole vectors.
 """
 
 from typing import Any
@@ -13,6 +13,8 @@ from eachgrad.kernels.products import accumulate, rows_in_registers
 from eachgrad.kernels.winograd.layout import LINE, PANEL, POINTS, TILE, Image, InputWork, Tiling
 from eachgrad.kernels.winograd.pieces import Place, locate, transform_inputs, unstage
 from eachgrad.kernels.winograd.transforms import from_taps, to_outputs, transform_square
+
+_ROWS_AHEAD = 4
 
 
 @unrolled
@@ -27,23 +29,28 @@ def _transform_taps(taps: Any, target: Any, stride: Any) -> None:
 
 
 @routine
-def _transform_panel(weight: Any, panel: int, work: InputWork, target: Any) -> None:
+def _transform_run(weight: Any, panel: int, first: int, work: InputWork, target: Any) -> None:
+    """Transform a panel's run of vectors of outputs, numbered through the kernel's depth."""
     v.keep_small(weight)
-    lanes, taps = v.lanes(weight), v.stack(9 * 4, weight)
-    outputs = work.output_vectors * lanes
-    stride = work.depth * outputs * PANEL + LINE
-    for tap in range(work.depth):
-        for output in range(outputs):
-            inputs = min(PANEL, work.inputs - panel * PANEL) if output < work.outputs else 0
-            if inputs < PANEL:
-                v.clear(taps, 0, 9 * PANEL // lanes)
-            start = (output * work.inputs + panel * PANEL + 1) * work.depth - 1 - tap
+    lanes, taps, size = v.lanes(weight), v.stack(9 * 4, weight), 9 * work.depth
+    outputs, stride = work.output_vectors * lanes, work.run * lanes * PANEL + LINE
+    tap, output = divmod(first * lanes, outputs)
+    for row in range(min(work.run, work.depth * work.output_vectors - first) * lanes):
+        inputs = min(PANEL, work.inputs - panel * PANEL) if output < work.outputs else 0
+        source = v.shifted(weight, (output * work.inputs + panel * PANEL + 1) * size - 9 * tap - 9)
+        for line in range(
+            0, PANEL * size, LINE
+        ):  # rows are too far apart for the hardware to guess
+            v.prefetch(source, _ROWS_AHEAD * work.inputs * size + line)
+        if inputs == PANEL:
+            v.copy_transposed(source, size, taps, PANEL, PANEL, 9)
+        else:
+            v.clear(taps, 0, 9 * PANEL // lanes)
             for i in range(inputs):
-                source = v.shifted(weight, 9 * (start + i * work.depth))
-                v.copy_values(source, 1, v.shifted(taps, i), PANEL, 9)
-            for i in range(0, PANEL, lanes):
-                row = v.shifted(target, (tap * outputs + output) * PANEL + i)
-                _transform_taps(v.shifted(taps, i), row, stride)
+                v.copy_values(v.shifted(source, i * size), 1, v.shifted(taps, i), PANEL, 9)
+        for i in range(0, PANEL, lanes):
+            _transform_taps(v.shifted(taps, i), v.shifted(target, row * PANEL + i), stride)
+        tap, output = (tap, output + 1) if output + 1 < outputs else (tap + 1, 0)
 
 
 @unrolled
@@ -52,10 +59,13 @@ def _most_rows(like: Any) -> Any:
 
 
 @unrolled
-def _multiply(rows: Any, tiles: Any, stride: Any, weights: Any, count: Any, target: Any) -> None:
-    """At one point, sum `rows` tiles times a weight panel over `count` vectors of channels."""
+def _multiply(
+    rows: Any, tiles: Any, stride: Any, weights: Any, count: Any, before: Any, target: Any
+) -> None:
+    """At one point, add `rows` tiles times a weight panel over `count` vectors of channels."""
     lanes = tiles.lanes
-    totals = [[Register(tiles.like(0)) for _ in range(PANEL // lanes)] for _ in range(rows)]
+    places = [range(row * PANEL, (row + 1) * PANEL, lanes) for row in range(rows)]
+    totals = [[Register(v.load(before, place)) for place in row] for row in places]
     for vector in loop(count):
         g, w = tiles + vector * stride, weights + vector * (lanes * PANEL)
         for lane in range(lanes):
@@ -66,29 +76,38 @@ def _multiply(rows: Any, tiles: Any, stride: Any, weights: Any, count: Any, targ
 
 
 @routine
-def _multiply_panel(
-    transformed: Any, weights: Any, tiles: int, tiling: Tiling, work: InputWork, products: Any
+def _multiply_run(
+    transformed: Any,
+    weights: Any,
+    first: int,
+    tiles: int,
+    tiling: Tiling,
+    work: InputWork,
+    products: Any,
 ) -> None:
-    """Fill products[points, tiles, 16 inputs]."""
+    """Add a run to products[points, tiles, 16 inputs]; the first run overwrites them."""
     v.keep_small(weights)
     lanes, most = v.lanes(weights), _most_rows(weights)
-    count, stride = work.depth * work.output_vectors, tiling.vector_stride
+    count, stride = min(work.run, work.depth * work.output_vectors - first), tiling.vector_stride
+    zeros, transformed = v.stack(PANEL, weights), v.shifted(transformed, first * stride)
+    v.clear(zeros, 0, PANEL)
     for point in range(POINTS):
-        w, tile = v.shifted(weights, point * (count * lanes * PANEL + LINE)), 0
+        w, tile = v.shifted(weights, point * (work.run * lanes * PANEL + LINE)), 0
         while tile < tiles:
             g = v.shifted(transformed, point * tiling.point_stride + tile * lanes)
             target, left = (
                 v.shifted(products, point * work.tiles_stride + tile * PANEL),
                 tiles - tile,
             )
+            before = target if first else zeros
             if left >= most and left != most + 2:
-                _multiply(most, g, stride, w, count, target)
+                _multiply(most, g, stride, w, count, before, target)
                 tile += most
             elif left >= 4:
-                _multiply(4, g, stride, w, count, target)
+                _multiply(4, g, stride, w, count, before, target)
                 tile += 4
             else:
-                _multiply(1, g, stride, w, count, target)
+                _multiply(1, g, stride, w, count, before, target)
                 tile += 1
 
 
@@ -135,16 +154,16 @@ def input_gradients(
     The transformed weight, which all parts then share, is at the start of `scratch`.
     """
     v.keep_small(g)
-    lanes = v.lanes(g)
+    lanes, shared = v.lanes(g), work.panel_stride > 0
     if preparing:
         first_panel, last_panel = share(work.input_panels, part, parts)
         for panel in range(first_panel, last_panel):
-            _transform_panel(weight, panel, work, v.shifted(scratch, panel * work.panel_stride))
+            _transform_run(weight, panel, 0, work, v.shifted(scratch, panel * work.panel_stride))
         return
     stage = v.shifted(scratch, work.input_panels * work.panel_stride + part * work.scratch)
     products = v.shifted(stage, tiling.stage_size)
     transformed = v.shifted(products, POINTS * work.tiles_stride)
-    own_panel = v.shifted(transformed, work.depth * work.output_vectors * tiling.vector_stride)
+    own_run = v.shifted(transformed, work.depth * work.output_vectors * tiling.vector_stride)
     pieces = work.samples * tiling.depth * tiling.down * tiling.across
     first, last = share(pieces, part // work.slices, work.groups)
     first_panel, last_panel = share(work.input_panels, part % work.slices, work.slices)
@@ -158,11 +177,11 @@ def input_gradients(
                     target = v.shifted(target, tiling.vector_stride)
             tiles += place[4] * place[5]
         for panel in range(first_panel, last_panel):
-            weights = v.shifted(scratch, panel * work.panel_stride)
-            if work.panel_stride == 0:
-                weights = own_panel
-                _transform_panel(weight, panel, work, weights)
-            _multiply_panel(transformed, weights, tiles, tiling, work, products)
+            weights = v.shifted(scratch, panel * work.panel_stride) if shared else own_run
+            for run in range(0, work.depth * work.output_vectors, work.run):
+                if not shared:
+                    _transform_run(weight, panel, run, work, weights)
+                _multiply_run(transformed, weights, run, tiles, tiling, work, products)
             source = products
             for piece in range(start, stop):
                 place = locate(tiling, piece)

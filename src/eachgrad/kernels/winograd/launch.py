@@ -28,6 +28,7 @@ from eachgrad.kernels.winograd.layout import (
 # Tiles in a chunk. Few channels want them all in the second-level cache; many cannot have that,
 # and want long sums instead.
 _FEW_TILES, _MANY_TILES, _MANY_CHANNELS = 32, 64, 128
+_RUN = 64  # outputs of a weight that is transformed as it is needed, for that same cache
 # Multiplications that take as long as transforming one channel's tile, and one result.
 _PER_TILE, _PER_RESULT = 600, 250
 _LEAST_FILLED = 1 / 40
@@ -104,12 +105,13 @@ def input_grads(g: Tensor, weight: Tensor, padding: Sequence[int], result: Tenso
     tiling = tiled(image, len(g), _MANY_TILES if one_chunk else _chunk_tiles(depth * outputs))
     groups = 1 if one_chunk else parts_for(len(g) * tiling.pieces)
     slices = min(panels, torch.get_num_threads() // groups)
-    panel_size = POINTS * (depth * vectors * lanes * PANEL + LINE)
+    run = _RUN // lanes if one_chunk else depth * vectors
+    panel_size = POINTS * (run * lanes * PANEL + LINE)
     shared, own = (0, panel_size) if one_chunk else (panel_size, 0)
     tiles_stride = LINE * (tiling.tiles | 1)
     own += tiling.stage_size + POINTS * tiles_stride + depth * vectors * tiling.vector_stride
     sizes = (len(g), outputs, inputs, depth, vectors, panels)
-    work = InputWork(*sizes, groups, slices, shared, tiles_stride, own)
+    work = InputWork(*sizes, groups, slices, run, shared, tiles_stride, own)
     memory = scratch(panels * shared + groups * slices * own)
     arguments = (g, weight.contiguous(), result, memory, g_image, image, tiling, work)
     if shared:

@@ -89,6 +89,7 @@ class InputWork(NamedTuple):
     input_panels: int
     groups: int
     slices: int
+    run: int  # vectors of outputs transformed at once
     panel_stride: int  # of the transformed weight; zero if it is transformed as it is needed
     tiles_stride: int  # from one point's products to the next
     scratch: int

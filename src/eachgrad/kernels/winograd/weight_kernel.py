@@ -86,9 +86,12 @@ def _unblock(block: Any, target: Any, outputs: int, inputs: int, work: WeightWor
     v.keep_small(block)
     taps = 9 * work.depth
     for o in range(min(outputs, PANEL)):
-        for i in range(min(inputs, PANEL)):
-            source = v.shifted(block, o * 9 * PANEL + i)
-            v.copy_values(source, PANEL, v.shifted(target, (o * work.inputs + i) * taps), 1, 9)
+        source, row = v.shifted(block, o * 9 * PANEL), v.shifted(target, o * work.inputs * taps)
+        if inputs >= PANEL:
+            v.copy_transposed(source, PANEL, row, taps, 9, PANEL)
+        else:
+            for i in range(inputs):
+                v.copy_values(v.shifted(source, i), PANEL, v.shifted(row, i * taps), 1, 9)
 
 
 @Kernel
