@@ -152,6 +152,33 @@ def test_two_derivatives_under_autocast(dtype):
         assert_near(own, true, 4 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("options", [{"up": 2}, {"down": 2}, {"up": 3, "down": 2}])
+def test_a_learned_filter_forward_mode_and_batched_gradients(options):
+    x, weight, styles = (tensor.double() for tensor in draw(size=(4, 4), channels=2))
+    taps = torch.rand(3).double()
+
+    def function(x, taps):
+        return modulated_conv(x, weight, styles, resample_filter=taps, padding=1, **options)
+
+    checks = {"fast_mode": True, "check_forward_ad": True, "check_batched_grad": True}
+    assert gradcheck(function, (x.requires_grad_(), taps), **checks)
+    assert gradcheck(function, (x, taps.requires_grad_()), **checks)
+
+
+def test_second_derivatives_do_not_loop_over_channels():
+    def convolutions(channels):
+        tensors = (
+            torch.randn(1, channels, 4, 4),
+            torch.randn(2, channels, 3, 3),
+            torch.randn(1, channels),
+        )
+        with torch.autograd.profiler.profile() as profile:
+            derivatives(partial(modulated_conv, down=2, resample_filter=(1, 1)), tensors)
+        return sum(event.name == "aten::_convolution" for event in profile.function_events)
+
+    assert convolutions(2) == convolutions(6) > 0
+
+
 def test_no_tensor_outgrows_the_weight():
     class Sizes(TorchDispatchMode):
         largest = 0

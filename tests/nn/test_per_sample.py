@@ -77,8 +77,7 @@ def test_exact_and_on_the_fast_rules(name, dtype, tolerance):
     exact = CASES[name]()
     case = in_dtype(exact, dtype)
     losses = losses_of(case)
-    if dtype == torch.float32 or not isinstance(case.model, Penalised):
-        assert slow_parts(losses, case.model) == []
+    assert slow_parts(losses, case.model) == []
     assert_exact(eg.per_sample(losses, case.model), oracle(exact), tolerance)
 
 

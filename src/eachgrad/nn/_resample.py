@@ -22,7 +22,9 @@ from torch import Tensor
 
 from eachgrad.errors import InvalidArgument
 from eachgrad.nn._checks import check_counts, is_integer
+from eachgrad.nn._eager import is_plain_eager
 from eachgrad.nn._precision import cast
+from eachgrad.rules import SHARED, sample_dims
 
 Padding = int | str | Sequence[int]
 Filter = Tensor | Sequence[float] | None
@@ -143,7 +145,43 @@ def _smooth(x: Tensor, taps: Tensor, margins: Margins = (), stride: int = 1) -> 
     if taps.device != x.device:
         taps = taps.to(x.device)
     weight = flipped(taps[None, None]).expand(channels, 1, *taps.shape)
+    if x.requires_grad and not weight.requires_grad and is_plain_eager(x, weight):
+        arguments = x, weight, margins or ((0, 0),) * taps.ndim, stride
+        output: Tensor = FixedFilter.apply(*arguments)  # type: ignore[no-untyped-call]
+        return output
     return _correlate(x, weight, margins, stride, groups=channels)
+
+
+class FixedFilter(torch.autograd.Function):
+    """A depthwise correlation whose weight needs no gradient.
+
+    PyTorch's own keeps x, and its second derivative works out the weight's gradient regardless, one
+    channel at a time. Here the backward pass is just another convolution.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, margins: Margins, stride: int) -> Tensor:
+        ctx.weight, ctx.margins, ctx.stride, ctx.size = weight, margins, stride, x.shape[2:]
+        return _correlate(x, weight, margins, stride, groups=len(weight))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, stride, channels = ctx.weight, ctx.stride, len(ctx.weight)
+        if stride == 1:
+            pairs = zip(ctx.margins, weight.shape[2:], strict=True)
+            margins = tuple(
+                (span - 1 - before, span - 1 - after) for (before, after), span in pairs
+            )
+            return _correlate(grad, flipped(weight), margins, groups=channels), None, None, None
+        spread = _CONVOLVE_TRANSPOSED[grad.ndim - 2](grad, weight, stride=stride, groups=channels)
+        sizes = zip(ctx.margins, ctx.size, spread.shape[2:], strict=True)
+        margins = tuple((-before, before + size - reach) for (before, _), size, reach in sizes)
+        return _pad(spread, margins), None, None, None
+
+
+@sample_dims(FixedFilter)
+def _sample_dims(ctx: Any, dim: int) -> tuple[int, str] | None:
+    return (0, SHARED) if dim == 0 else None
 
 
 def _correlate(

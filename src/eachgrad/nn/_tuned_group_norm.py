@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from eachgrad.kernels import stock_group_norm as stock
 from eachgrad.kernels.switch import can_tune
+from eachgrad.nn._eager import is_plain_eager
 from eachgrad.nn._precision import cast, widened
 from eachgrad.rules import sample_dims
 
@@ -16,17 +16,8 @@ FEWEST_VALUES = 200_000
 
 
 def is_eligible(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
-    """Whether the kernels will pay, and nothing that needs to see each operation is watching."""
-    tensors = [tensor for tensor in (x, weight, bias) if tensor is not None]
-    return not (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        or torch.overrides.has_torch_function(tensors)
-        or torch._C._are_functorch_transforms_active()
-        or x.numel() < FEWEST_VALUES
-        or not _can_run([x], tensors[1:])
-        or any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
-    )
+    parameters = [tensor for tensor in (weight, bias) if tensor is not None]
+    return _can_run([x], parameters) and x.numel() >= FEWEST_VALUES
 
 
 def forward(
@@ -94,7 +85,7 @@ def _can_run(data: list[Tensor], parameters: list[Tensor]) -> bool:
     dtype = data[0].dtype
     return (
         dtype in (torch.float32, torch.bfloat16, torch.float16)
-        and not torch._C._len_torch_dispatch_stack()
+        and is_plain_eager(*data, *parameters)
         and can_tune(*data, dtype=dtype)
         and can_tune(*parameters)
     )
