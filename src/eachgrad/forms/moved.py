@@ -132,5 +132,7 @@ def move(form: Form, how: Move) -> Form:
         if how.dims == unmoved:
             return form
         if isinstance(form, Outer) and how.dims == (*unmoved[:-2], *unmoved[:-3:-1]):
-            return Outer(form.right, form.left)
+            return Outer(
+                form.right, form.left, None if form.gradient is None else 1 - form.gradient
+            )
     return Moved(form, how)

@@ -1,6 +1,6 @@
 """Sums of outer products: the per-sample gradients of a matrix product's weight."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ class Outer(Form):
 
     left: Tensor  # [samples, *groups, positions, rows]
     right: Tensor  # [samples, *groups, positions, columns]
+    gradient: int | None = None  # Which of the two is the output's gradient, for Kronecker factors.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,7 +39,7 @@ class Outer(Form):
         return [self.left, self.right]
 
     def map(self, change: PerSampleMap) -> Form:
-        return Outer(change(self.left), change(self.right))
+        return Outer(change(self.left), change(self.right), self.gradient)
 
     def dense(self) -> Tensor:
         return self.left.mT @ self.right
@@ -100,5 +101,5 @@ class Outer(Form):
 
     def _with_smaller_side(self, change: PerSampleMap) -> "Outer":
         if self.left.shape[-1] <= self.right.shape[-1]:
-            return Outer(change(self.left), self.right)
-        return Outer(self.left, change(self.right))
+            return replace(self, left=change(self.left))
+        return replace(self, right=change(self.right))

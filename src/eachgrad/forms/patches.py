@@ -21,6 +21,7 @@ class Patches(Form):
     images: Tensor  # [samples, images, in, *size]
     grads: Tensor  # [samples, images, out, *output size]
     geometry: Geometry
+    gradient: int = 1  # Which tensor is the output's gradient: 0 in a transposed convolution.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,7 +42,7 @@ class Patches(Form):
         return [self.images, self.grads]
 
     def map(self, change: PerSampleMap) -> "Patches":
-        return Patches(change(self.images), change(self.grads), self.geometry)
+        return Patches(change(self.images), change(self.grads), self.geometry, self.gradient)
 
     def dense(self) -> Tensor:
         if self._is_one_volume:

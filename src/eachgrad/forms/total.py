@@ -140,7 +140,8 @@ def _merge(group: Sequence[Any]) -> Form:
     # Further uses are further positions, or further look-ups.
     if isinstance(first, Outer):
         left, right = zip(*((form.left, form.right) for form in group), strict=True)
-        return Outer(torch.cat(left, dim=-2), torch.cat(right, dim=-2))
+        gradient = first.gradient if len({form.gradient for form in group}) == 1 else None
+        return Outer(torch.cat(left, dim=-2), torch.cat(right, dim=-2), gradient)
     if isinstance(first, Rows):
         indices, values = zip(*((form.indices, form.values) for form in group), strict=True)
         return Rows(torch.cat(indices, dim=1), torch.cat(values, dim=1), first.rows)

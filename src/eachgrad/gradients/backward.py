@@ -56,7 +56,7 @@ class Pass:
 
             tuned = stack.enter_context(tuning(plan))
             visited = plan.sites | tuned
-            visit_gradients(plan.root, cotangent, graph, visited, visit, retain_graph=retain_graph)
+            visit_gradients(cotangent, graph, visited, visit, retain_graph=retain_graph)
         plan.may_have_hooks = False
         hooks.note_finished_pass()
         if any(tensor._version != version for tensor, version in self._versions):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from eachgrad.errors import EachgradError
 from eachgrad.graph import hooks, nodes
+from eachgrad.graph.layout import Layout
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.ownership import Ownership
 from eachgrad.graph.passes import nodes_that_run
@@ -32,14 +33,24 @@ class Plan:
 
     Below the sites, forms are carried to the parameters where they can be. The other edges there
     are ``pulled``: dense gradients go through them by vector-Jacobian products.
+
+    A plan may begin inside a graph: ``start`` is then the edge and its regular layout, and ``root``
+    only lends its shape, dtype and device.
     """
 
-    def __init__(self, root: Tensor, parameters: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self,
+        root: Tensor,
+        parameters: Mapping[str, Tensor],
+        start: tuple[Edge, Layout] | None = None,
+    ) -> None:
+        edge = nodes.edge_of(root) if start is None else start[0]
+        self._start = None if start is None else start[1]
         self.root = root
-        self.count = len(root)
+        self.count = len(root) if self._start is None else self._start.period
         self.parameters = dict(parameters)
         self.targets = {name: nodes.edge_of(tensor) for name, tensor in parameters.items()}
-        self.graph = Graph(nodes.edge_of(root), self.targets.values())
+        self.graph = Graph(edge, self.targets.values())
         self.may_have_hooks = hooks.may_have_hooks(self.graph)
         hooks.check_parameter_hooks(parameters)
         self.ownership = self._find_ownership()
@@ -66,7 +77,7 @@ class Plan:
                 "The model is sharded across ranks, where per-sample gradients and private "
                 "training work, but this does not. Load its checkpoint into an unsharded model."
             )
-        return Ownership(self.root, self.graph)
+        return Ownership(self.root, self.graph, self._start)
 
     def _find_carry(self, output: Edge, slot: int) -> Carry | None:
         return find_carry(output, slot)

@@ -19,10 +19,10 @@ _PROBE_GROWTH = 16
 class Ownership:
     """Splits the graph into nodes whose gradients belong to samples, and the shared region below.
 
-    ``root`` has the samples on dimension 0.
+    ``root`` has the samples on dimension 0, unless ``start`` says where.
     """
 
-    def __init__(self, root: Tensor, graph: Graph) -> None:
+    def __init__(self, root: Tensor, graph: Graph, start: Layout | None = None) -> None:
         self.layouts: dict[Edge, Layout] = {}  # For the edges of nodes outside the shared region.
         self.shared: set[Node] = set()
         self.probed_below: set[str] = set()  # The nodes that no derivation covered.
@@ -32,7 +32,7 @@ class Ownership:
         self._probed: dict[Edge, Layout | None] = {}
         self._probe_nodes = _FIRST_PROBE_NODES
         self._arrivals: dict[Edge, list[tuple[Node, Verdict]]] = defaultdict(list)
-        self.start = (
+        self.start = start or (
             Layout.along(tuple(root.shape), 0, len(root)) if len(root) > 1 else Layout(1, 1)
         )
         self._arrivals[graph.root].append((None, self.start))
@@ -79,6 +79,6 @@ class Ownership:
         rest = (graph.edges(node) for node in graph.order[position:])
         candidates = [edges for edges in rest if not graph.weights.issuperset(edges)]
         edges = [edge for edges in candidates[: self._probe_nodes] for edge in edges]
-        self._probed.update(probe(self._root, graph, edges))
+        self._probed.update(probe(self._root, graph, edges, self.start))
         self._probe_nodes *= _PROBE_GROWTH
-        self.probe_passes += len(codes(len(self._root)))
+        self.probe_passes += len(codes(self.start.period))

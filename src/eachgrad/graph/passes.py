@@ -25,7 +25,6 @@ def nodes_that_run(graph: Graph, visited: Collection[Node]) -> set[Node]:
 
 
 def visit_gradients(
-    root: Tensor,
     cotangent: Tensor,
     graph: Graph,
     visited: Collection[Node],
@@ -46,7 +45,11 @@ def visit_gradients(
         for node in running.intersection(visited):
             hooks.enter_context(node.register_prehook(partial(visit, node)))
         grads = torch.autograd.grad(
-            root, nodes.gradient_edges(edges), cotangent, retain_graph, allow_unused=True
+            nodes.gradient_edges([graph.root]),
+            nodes.gradient_edges(edges),
+            [cotangent],
+            retain_graph,
+            allow_unused=True,
         )
     arrived = dict(zip(edges, grads, strict=True))
     with torch.no_grad():

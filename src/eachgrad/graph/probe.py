@@ -34,14 +34,17 @@ def codes(samples: int) -> Tensor:
     return table
 
 
-def probe(root: Tensor, graph: Graph, edges: Sequence[Edge]) -> dict[Edge, Layout | None]:
-    """Each edge's layout, or None where samples share it. ``root`` has the samples on dim 0."""
-    table = codes(len(root))
-    passes = _profiles(root, graph, edges, table)
+def probe(
+    root: Tensor, graph: Graph, edges: Sequence[Edge], start: Layout | None = None
+) -> dict[Edge, Layout | None]:
+    """Each edge's layout, or None where samples share it. ``start`` defaults to dimension 0."""
+    start = start or Layout.along(tuple(root.shape), 0, len(root))
+    table = codes(start.period)
+    passes = _profiles(root, start, graph, edges, table)
     poisoned = any(not part.isfinite().all() for one in passes for p in one.values() for part in p)
     if poisoned:
         with FiniteInputs(1.0):
-            passes = _profiles(root, graph, edges, table)
+            passes = _profiles(root, start, graph, edges, table)
     return {
         edge: _layout(graph.shapes[edge], [one.get(edge) for one in passes], table, poisoned)
         for edge in edges
@@ -49,7 +52,7 @@ def probe(root: Tensor, graph: Graph, edges: Sequence[Edge]) -> dict[Edge, Layou
 
 
 def _profiles(
-    root: Tensor, graph: Graph, edges: Sequence[Edge], table: Tensor
+    root: Tensor, start: Layout, graph: Graph, edges: Sequence[Edge], table: Tensor
 ) -> list[dict[Edge, Profile]]:
     # Unequal weights keep two samples' gradients from cancelling.
     weights = 1 + torch.rand(root.shape, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -65,9 +68,11 @@ def _profiles(
     passes: list[dict[Edge, Profile]] = []
     for members in table:
         passes.append({})
-        cotangent = (weights * members.view(-1, *[1] * (root.dim() - 1))).to(root)
+        cotangent = weights.view(-1, start.period, start.block) * members[:, None]
         visit = partial(note, passes[-1])
-        visit_gradients(root, cotangent, graph, by_node, visit, retain_graph=True)
+        visit_gradients(
+            cotangent.view(root.shape).to(root), graph, by_node, visit, retain_graph=True
+        )
     return passes
 
 

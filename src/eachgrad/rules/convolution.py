@@ -15,7 +15,8 @@ def _patches(site: Site, inputs: Tensor, output_grads: Tensor) -> Form:
     # A transposed convolution is the input gradient of an ordinary one, so the roles swap.
     if site.saved("transposed"):
         inputs, output_grads = output_grads, inputs
-    return Patches(site.by_sample(inputs), site.by_sample(output_grads), geometry)
+    gradient = int(output_grads is site.grad)
+    return Patches(site.by_sample(inputs), site.by_sample(output_grads), geometry, gradient)
 
 
 @rule("ConvolutionBackward0", 1, reads=["input", *_SETTINGS])

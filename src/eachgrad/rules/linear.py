@@ -11,7 +11,7 @@ from eachgrad.rules.site import Site
 def _outer(site: Site, form: Outer, scaled: bool) -> Form:
     """Drop a lone group, so that an ``einsum`` is the same form as a linear layer."""
     if form.left.dim() == 4 and form.left.shape[1] == 1:
-        form = Outer(form.left[:, 0], form.right[:, 0])
+        form = Outer(form.left[:, 0], form.right[:, 0], form.gradient)
     return move(times(form, site.saved("alpha") if scaled else 1), Reshape(site.shape))
 
 
@@ -26,12 +26,12 @@ def _register_product(node: str, first: str, second: str, adds: bool) -> None:
     @rule(node, adds + 1, when=_from_the_end(2), reads=[first, *extra])
     def second_factor(site: Site) -> Form:
         inputs, grads = site.by_sample(site.saved(first)), site.by_sample(site.grad)
-        return _outer(site, Outer(inputs, grads), adds)
+        return _outer(site, Outer(inputs, grads, gradient=1), adds)
 
     @rule(node, adds + 0, when=_from_the_end(1), reads=[second, *extra])
     def first_factor(site: Site) -> Form:
         inputs, grads = site.by_sample(site.saved(second)), site.by_sample(site.grad)
-        return _outer(site, Outer(grads.mT, inputs.mT), adds)
+        return _outer(site, Outer(grads.mT, inputs.mT, gradient=0), adds)
 
 
 _register_product("MmBackward0", "self", "mat2", adds=False)
@@ -52,4 +52,4 @@ def bias(site: Site) -> Form:
 def vector(site: Site) -> Form:
     adds = site.slot == 2
     matrix = site.by_sample(site.saved("mat" if adds else "self"))
-    return _outer(site, Outer(site.by_sample(site.grad)[..., None], matrix), adds)
+    return _outer(site, Outer(site.by_sample(site.grad)[..., None], matrix, gradient=0), adds)

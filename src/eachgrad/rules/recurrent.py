@@ -77,7 +77,8 @@ def _along_the_batch(site: Site) -> bool:
 @rule("MkldnnRnnLayerBackward0", 2, when=_along_the_batch, reads=_READS)
 def lstm_weight(site: Site) -> Form:
     steps = site.once(_unroll)
-    return Outer(steps.gate_grads, steps.inputs if site.slot == 1 else steps.previous_outputs)
+    inputs = steps.inputs if site.slot == 1 else steps.previous_outputs
+    return Outer(steps.gate_grads, inputs, gradient=0)
 
 
 @rule("MkldnnRnnLayerBackward0", 3, when=_along_the_batch, reads=_READS)
