@@ -63,7 +63,7 @@ def main() -> None:
         epsilon=arguments.epsilon,
         noise_multiplier=PUBLISHED_NOISE if arguments.epsilon is None else None,
         sparsity=arguments.sparsity,
-        micro_batch=256,
+        micro_batch=512,
         seed=arguments.seed,
     )
     start, start_cpu = time.perf_counter(), time.process_time()

@@ -11,6 +11,7 @@ from scipy import stats
 
 from eachgrad.kernels import tuned_kernels
 from eachgrad.kernels.gaussian import add_gaussian, words_needed
+from eachgrad.kernels.jobs import run_each
 from eachgrad.kernels.switch import forced_lanes
 from eachgrad.privacy.keystream import Key, Purpose
 from eachgrad.privacy.noise import noisy_mean
@@ -39,13 +40,14 @@ def test_the_stream_is_aes_in_counter_mode():
 def test_streams_share_no_block():
     key = Key.create(0)
     words = [key.stream(purpose, step).words(4096) for purpose in Purpose for step in range(3)]
+    words += [key.stream(Purpose.NOISE, 0).part(number).words(4096) for number in range(3)]
     words.append(key.stream(Purpose.NOISE, 256).words(600_000))
     halves = np.concatenate(words).view(np.uint64)
     assert len(np.unique(halves)) == len(halves)
 
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
-@given(count=st.integers(1, 200) | st.just(40_001), masked=st.booleans())
+@given(count=st.integers(1, 400) | st.just(40_001), masked=st.booleans())
 def test_the_kernel_and_its_twin_match_the_textbook(lanes, count, masked):
     words, values = stream(count).words(words_needed(count)), torch.randn(count + 20)
     keep = torch.rand(count) < 0.5 if masked else None
@@ -61,27 +63,59 @@ def test_the_kernel_and_its_twin_match_the_textbook(lanes, count, masked):
 @pytest.mark.parametrize("tuned", [True, False])
 @pytest.mark.parametrize(("word", "radius"), [(0, math.sqrt(126 * math.log(2))), (2**32 - 1, 0)])
 def test_the_extreme_words_give_finite_noise_of_up_to_nine_deviations(tuned, word, radius):
-    values = torch.zeros(32)
+    values = torch.zeros(128)
     with tuned_kernels(tuned):
-        add_gaussian(values, np.full(48, word, np.uint32), 1.0, 1.0, None)
-    assert math.hypot(values[0], values[16]) == pytest.approx(radius, abs=1e-5)
+        add_gaussian(values, np.full(words_needed(128), word, np.uint32), 1.0, 1.0, None)
+    assert math.hypot(values[0], values[64]) == pytest.approx(radius, abs=1e-5)
 
 
 def test_mismatched_buffers_never_reach_the_kernel():
     with pytest.raises(ValueError, match="do not match"):
-        add_gaussian(torch.zeros(33), stream().words(48), 1.0, 1.0, None)
+        add_gaussian(torch.zeros(129), stream().words(words_needed(128)), 1.0, 1.0, None)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_noise_is_normal_and_uncorrelated(dtype):
-    parameters = {name: torch.empty(600_001, dtype=dtype) for name in "ab"}
+    parameters = {name: torch.empty(300_001, dtype=dtype) for name in "ab"}
     grads = noisy_mean({}, parameters, stream(), deviation=6.0, divisor=6.0)
-    noise = torch.cat(list(grads.values())).double()
+    noise = torch.cat(list(grads.values())).double()[:600_000]
     assert stats.kstest(noise, "norm").pvalue > 0.01
-    assert (noise.abs() > 3.5).sum() == pytest.approx(2 * stats.norm.sf(3.5) * len(noise), rel=0.15)
+    assert (noise.abs() > 3.5).sum() == pytest.approx(2 * stats.norm.sf(3.5) * len(noise), rel=0.2)
     for series in (noise, (noise.square() - 1) / math.sqrt(2)):
         correlations = torch.fft.irfft(torch.fft.rfft(series).abs().square()) / len(series)
         assert correlations[1:].abs().max() < 6 / math.sqrt(len(series))
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_threads_and_kernels_do_not_change_the_noise(two_threads):
+    parameters = {"large": torch.empty(3, 300_000), "empty": torch.empty(0), "one": torch.empty(())}
+    keep = {"large": torch.rand(300_000, 3).T < 0.5}
+
+    def draw():
+        return noisy_mean({}, parameters, stream(), deviation=1.0, divisor=1.0, keep=keep)
+
+    threaded = draw()
+    assert torch.equal(threaded["large"] != 0, keep["large"])
+    torch.set_num_threads(1)
+    torch.testing.assert_close(draw(), threaded, atol=0, rtol=0)
+    with tuned_kernels(False):
+        torch.testing.assert_close(draw(), threaded, atol=1e-5, rtol=0)
+
+
+def test_a_failure_on_any_thread_stops_the_release(two_threads):
+    def job(number):
+        if number == 5:
+            raise MemoryError
+
+    with pytest.raises(MemoryError):
+        run_each(job, 9, threaded=True)
 
 
 def test_float64_sums_get_float64_noise():

@@ -109,7 +109,11 @@ def test_an_empty_batch_is_a_counted_step_of_noise(micro_batch):
         dataset=StackDataset(x=case.inputs[0], y=case.targets),
         batch_losses=lambda batch: squared_error(case.model(batch["x"]), batch["y"]),
         non_private_callback=lambda losses, norms: seen.append(trainer.steps_taken),
-        batch_size=1, steps=12, noise_multiplier=1.0, micro_batch=micro_batch, seed=0,
+        batch_size=1,
+        steps=12,
+        noise_multiplier=1.0,
+        micro_batch=micro_batch,
+        seed=0,
     )
     assert all(movement(case.model, trainer.step).ne(0).all() for _ in range(12))
     assert 0 < len(set(seen)) < 12
@@ -267,7 +271,9 @@ def test_scheduler_average_and_callback_follow_each_update():
         optimizer,
         scheduler=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5),
         callback=lambda trainer: log.append((trainer.steps_taken, weights(case.model))),
-        average=average, steps=2, micro_batch=4,
+        average=average,
+        steps=2,
+        micro_batch=4,
     ).fit(progress=False)
     assert optimizer.param_groups[0]["lr"] == 0.25
     assert [step for step, _ in log] == [1, 2]

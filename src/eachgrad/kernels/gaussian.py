@@ -15,10 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from eachgrad.kernels.switch import can_tune
-from eachgrad.kernels.threads import parts_for
 
-_BLOCK = 16  # Columns come in multiples of the widest vector.
-_COLUMNS_PER_THREAD = 4096  # With fewer, waking a thread costs more than it saves.
+_BLOCK = 64  # Columns come in multiples of what the widest kernel takes at once.
 
 
 def words_needed(count: int) -> int:
@@ -41,9 +39,8 @@ def add_gaussian(
     if can_tune(values):
         from eachgrad.kernels.tuned_gaussian import add_noise
 
-        columns = rows.shape[1]
-        parts = parts_for(columns // _COLUMNS_PER_THREAD)
-        add_noise(parts, values, rows, keep, len(values), columns, float(deviation), float(scale))
+        count, columns = values.numel(), len(words) // 3
+        add_noise(1, values, rows, keep, count, columns, float(deviation), float(scale))
         return
     noise = stock_gaussian(rows.to(values.device), values.dtype)
     values.add_(noise[: len(values)], alpha=deviation).mul_(scale)

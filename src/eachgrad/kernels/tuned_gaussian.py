@@ -6,12 +6,18 @@ from typing import Any
 
 from llvmlite import ir
 
-from eachgrad.kernels.compiling import Kernel, helper, share
-from eachgrad.kernels.emitting import FLOAT, INT32, VectorType, unrolled
+from eachgrad.kernels.compiling import Kernel, helper
+from eachgrad.kernels.emitting import FLOAT, INT32, PointerType, VectorType, unrolled
 from eachgrad.kernels.vectors import kept, lanes, load, sqrt, stack, store
 
 _ROOT_HALF = 0x3F3504F3  # The bits of sqrt(1/2) as a float32.
 _MANTISSA_BITS = 23
+
+
+@unrolled
+def _widened(pointer: Any) -> Any:
+    """The transform is one long chain of dependent steps, so several vectors go side by side."""
+    return pointer.holding(pointer.value, PointerType(pointer.kind.dtype, 4 * pointer.lanes))
 
 
 def _integers(like: Any) -> Any:
@@ -93,10 +99,11 @@ def add_noise(
     deviation: float,
     scale: float,
 ) -> None:
-    width, pair = lanes(values), stack(2, values)
-    first, last = share(columns // width, part, parts)
-    for vector in range(first, last):
+    """One part only: the caller's threads each run the cipher and this on words of their own."""
+    wide = _widened(values)
+    width, pair = lanes(wide), stack(2, wide)
+    for vector in range(columns // width):
         column = vector * width
-        _box_muller(words, column, columns, deviation, pair)
-        _add(values, keep, column, count, pair, 0, scale)
-        _add(values, keep, column + columns, count, pair, width, scale)
+        _box_muller(_widened(words), column, columns, deviation, pair)
+        _add(wide, keep, column, count, pair, 0, scale)
+        _add(wide, keep, column + columns, count, pair, width, scale)

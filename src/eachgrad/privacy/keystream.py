@@ -34,7 +34,12 @@ class Stream:
     """Random bytes, read in order."""
 
     def __init__(self, key: bytes, counter: bytes) -> None:
+        self._key, self._counter = key, counter
         self._cipher = Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor()
+
+    def part(self, number: int) -> "Stream":
+        """One of many streams of 64 GiB each, for work that threads take in any order."""
+        return Stream(self._key, self._counter[:8] + (number + 1).to_bytes(4) + bytes(4))
 
     def fill(self, words: NDArray[np.uint32]) -> NDArray[np.uint32]:
         """Overwrite a contiguous, flat array."""

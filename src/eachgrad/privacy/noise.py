@@ -1,16 +1,23 @@
 """Turning a clipped sum into a gradient that may be released."""
 
-from collections.abc import Mapping
+import itertools
+import threading
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from eachgrad.kernels.gaussian import add_gaussian, words_needed
+from eachgrad.kernels.jobs import run_each
+from eachgrad.kernels.switch import can_tune
 from eachgrad.privacy.keystream import Stream
 
 # Values per round. Their random words stay in cache between the cipher and the transform.
 _CHUNK = 1 << 18
+
+_local = threading.local()
 
 
 def noisy_mean(
@@ -27,25 +34,56 @@ def noisy_mean(
     A missing sum is zero. The sums are overwritten. Noise is added in the sum's precision, float32
     or wider, and only then is the result rounded to the parameter's dtype.
     """
-    buffer = np.empty(words_needed(_CHUNK), np.uint32)
-    grads = {}
-    for name, parameter in parameters.items():
-        total = sums[name].contiguous() if name in sums else zero_sum(parameter)
-        if deviation == 0:
-            total /= divisor
-        else:
-            values = total.view(-1)
-            kept = keep[name].reshape(-1) if keep and name in keep else None
-            for start in range(0, len(values), _CHUNK):
-                part = values[start : start + _CHUNK]
-                words = stream.fill(buffer[: words_needed(len(part))])
-                mask = None if kept is None else kept[start : start + _CHUNK]
-                add_gaussian(part, words, deviation, 1 / divisor, mask)
-        # Fused optimisers read a gradient in its parameter's memory order.
-        if total.dtype != parameter.dtype or not parameter.is_contiguous():
-            total = torch.empty_like(parameter).copy_(total)
-        grads[name] = total
-    return grads
+    totals = {
+        name: sums[name].contiguous() if name in sums else zero_sum(parameter)
+        for name, parameter in parameters.items()
+    }
+    if deviation == 0:
+        torch._foreach_div_(list(totals.values()), divisor)
+    else:
+        _add_noise(totals, keep or {}, stream, deviation, 1 / divisor)
+    # Fused optimisers read a gradient in its parameter's memory order.
+    return {
+        name: totals[name]
+        if totals[name].dtype == parameter.dtype and parameter.is_contiguous()
+        else torch.empty_like(parameter).copy_(totals[name])
+        for name, parameter in parameters.items()
+    }
+
+
+def _add_noise(
+    totals: Mapping[str, Tensor],
+    keep: Mapping[str, Tensor],
+    stream: Stream,
+    deviation: float,
+    scale: float,
+) -> None:
+    """Each chunk has its own part of the stream, so the number of threads changes nothing."""
+    chunks: list[tuple[Tensor, Tensor | None]] = []
+    for name, total in totals.items():
+        masks = _chunks(keep[name].contiguous()) if name in keep else itertools.repeat(None)
+        chunks += zip(_chunks(total), masks, strict=False)
+
+    def add_to_chunk(number: int) -> None:
+        values, mask = chunks[number]
+        words = stream.part(number).fill(_buffer()[: words_needed(values.numel())])
+        add_gaussian(values, words, deviation, scale, mask)
+
+    large = sum(total.numel() for total in totals.values()) > _CHUNK
+    run_each(add_to_chunk, len(chunks), threaded=large and can_tune(*totals.values()))
+
+
+def _chunks(tensor: Tensor) -> Iterable[Tensor]:
+    flat = tensor.view(-1)
+    return flat.split(_CHUNK) if flat.numel() > _CHUNK else [flat] if flat.numel() else []
+
+
+def _buffer() -> NDArray[np.uint32]:
+    """This thread's room for random words. A fresh one would cost more in page faults."""
+    if not hasattr(_local, "words"):
+        _local.words = np.empty(words_needed(_CHUNK), np.uint32)
+    words: NDArray[np.uint32] = _local.words
+    return words
 
 
 def zero_sum(parameter: Tensor) -> Tensor:
