@@ -63,7 +63,7 @@ def draw(images: Tensor, given: Tensor, original: Tensor, path: Path) -> None:
     for axes in figure.subplots(2, 8).flat:
         axes.set_axis_off()
     for axes, image, label, truth in zip(figure.axes, images, given, original, strict=False):
-        axes.imshow(image[0], cmap="gray_r")
+        axes.imshow(image[0].numpy(), cmap="gray_r")
         colour = "black" if label == truth else "firebrick"
         axes.set_title(f"{CLASSES[label]}\n{CLASSES[truth]}", color=colour, fontsize=9)
     path.parent.mkdir(parents=True, exist_ok=True)

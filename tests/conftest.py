@@ -1,5 +1,7 @@
 import os
+import runpy
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ from hypothesis import HealthCheck, settings
 # Both runtimes report to their makers as soon as they are imported, and MONAI imports one of them.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino.tools.ovc"] = None  # the converter; openvino loads without it
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 settings.register_profile(
     "seeded",
@@ -23,3 +27,17 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def run_example(monkeypatch, capsys, tmp_path):
+    """Runs a script of examples/ in an empty folder, and returns what it printed."""
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.chdir(tmp_path)
+    return run

@@ -319,3 +319,37 @@ def test_the_random_state_is_left_alone(name):
         1e-9,
     )
     assert torch.equal(before, torch.get_rng_state())
+
+
+class WithExtras(torch.autograd.Function):
+    """Returns and takes things that have no gradient, between those that do."""
+
+    @staticmethod
+    def forward(ctx, label, x, constant, scale):
+        ctx.save_for_backward(x, scale)
+        places = x.argmax(-1)
+        ctx.mark_non_differentiable(places)
+        return None, x * scale, places, x + scale
+
+    @staticmethod
+    def backward(ctx, _, product, __, total):
+        x, scale = ctx.saved_tensors
+        return None, product * scale + total, None, (product * x + total).sum_to_size(scale.shape)
+
+
+@pytest.mark.parametrize("used", [[1], [3], [1, 3]])
+@pytest.mark.parametrize("place", ["activation", "weight"])
+def test_a_function_with_outputs_that_have_no_gradient(used, place, monkeypatch):
+    monkeypatch.setattr(base, "CHUNK_VALUES", 10)
+    layer, x = nn.Linear(3, 3).double(), floats(3)
+    operand = layer.weight if place == "weight" else layer(x)
+    outputs = WithExtras.apply("label", operand, torch.ones(1), layer.bias)
+    hidden = sum(outputs[index] for index in used)
+    assert_losses_exact((x @ hidden if place == "weight" else hidden).sin().sum(1), layer)
+
+
+def test_a_layer_that_reaches_another_only_through_an_empty_tensor():
+    model, x = two_layers(), floats(3)
+    hidden = model[0](x)
+    outputs = model[1](torch.cat([hidden[:, :0], floats(4)], 1))
+    assert_losses_exact(outputs.sin().sum(1) + hidden.sin().sum(1), model)

@@ -66,7 +66,9 @@ class Plan:
 
     @property
     def needs_graph_afterwards(self) -> bool:
-        """Whether the generic path will call a node that the pass would have freed."""
+        """Whether a rule or the generic path will read a node that the pass would have freed."""
+        if any(0 in shape for shape in self.graph.shapes.values()):
+            return True  # Autograd follows empty tensors too, and so runs nodes that we do not.
         return any(plan.replayed and node in self.running for node, plan in self.sites.items())
 
     def _find_ownership(self) -> Ownership:
