@@ -15,7 +15,6 @@ from eachgrad.nn._resample import (
     Filter,
     Padding,
     Resampling,
-    flipped,
     plan_resampling,
     resampled_conv,
 )
@@ -62,10 +61,9 @@ def modulated_conv(
     """
     place = "modulated_conv"
     _check_modulation(place, weight, styles, eps)
-    plan = plan_resampling(place, weight.shape[2:], up, down, padding, resample_filter)
+    plan = plan_resampling(place, weight.shape[2:], up, down, padding, resample_filter, flip_weight)
     _check_input(x, weight, styles, plan)
-    kernel = weight if flip_weight else flipped(weight)
-    output, scale = styled_conv(x, kernel, styles, plan, demodulate)
+    output, scale = styled_conv(x, weight, styles, plan, demodulate)
     if demodulate:
         coefficients = inverse_root(squared_weight_norms(weight, styles), eps)
         scale = coefficients if scale is None else scale * coefficients

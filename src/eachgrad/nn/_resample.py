@@ -47,6 +47,7 @@ class Resampling:
     taps: Tensor | None  # the filter, with one dimension for each spatial one
     margins: Margins  # around the up-sampled image, the filter's share included
     spans: tuple[int, ...]  # how many up-sampled values one output value reads
+    correlates: bool  # if not, step 4 convolves
 
     def output_size(self, size: Sequence[int]) -> list[int]:
         return [
@@ -56,7 +57,13 @@ class Resampling:
 
 
 def plan_resampling(
-    place: str, kernel: Sequence[int], up: int, down: int, padding: Padding, resample_filter: Filter
+    place: str,
+    kernel: Sequence[int],
+    up: int,
+    down: int,
+    padding: Padding,
+    resample_filter: Filter,
+    correlates: bool = True,
 ) -> Resampling:
     """Check the arguments, and work out the margins that centre the filter."""
     check_counts(place, up=up, down=down)
@@ -74,7 +81,7 @@ def plan_resampling(
             span = span + width - 1
         margins.append((before, after))
         spans.append(span)
-    return Resampling(up, down, taps, tuple(margins), tuple(spans))
+    return Resampling(up, down, taps, tuple(margins), tuple(spans), bool(correlates))
 
 
 def filter_taps(place: str, resample_filter: Filter, rank: int) -> Tensor | None:
@@ -106,8 +113,10 @@ def filter_taps(place: str, resample_filter: Filter, rank: int) -> Tensor | None
 
 
 def resampled_conv(x: Tensor, weight: Tensor, plan: Resampling) -> Tensor:
-    """Correlate ``[N, in, *size]`` with ``[out, in, *kernel]``, resampling as ``plan`` says."""
+    """Apply ``[out, in, *kernel]`` to ``[N, in, *size]``, resampling as ``plan`` says."""
     up, down, taps, margins = plan.up, plan.down, plan.taps, plan.margins
+    if plan.correlates == (up > 1):  # a transposed convolution convolves; the other correlates
+        weight = flipped(weight)
     if up > 1:
         return _upsampled_conv(x, weight, plan)
     if down == 1 or taps is None:
@@ -122,11 +131,10 @@ def flipped(weight: Tensor) -> Tensor:
 
 
 def _upsampled_conv(x: Tensor, weight: Tensor, plan: Resampling) -> Tensor:
-    """A transposed convolution does not correlate but convolves, so the weight is flipped."""
     up, down, taps, kernel = plan.up, plan.down, plan.taps, weight.shape[2:]
     rank = len(kernel)
     gain: int = up**rank
-    x = _CONVOLVE_TRANSPOSED[rank](x, flipped(weight).transpose(0, 1), stride=up)
+    x = _CONVOLVE_TRANSPOSED[rank](x, weight.transpose(0, 1), stride=up)
     # That padded each side by the kernel's size less one, and put no zeros after the last value.
     margins = tuple(
         (before - (size - 1), after - (size - up))
