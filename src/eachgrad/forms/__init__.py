@@ -6,6 +6,7 @@ from eachgrad.forms.moved import Move, Moved, Piece, Reorder, Reshape, move
 from eachgrad.forms.outer import Outer
 from eachgrad.forms.patches import Patches
 from eachgrad.forms.rows import Rows
+from eachgrad.forms.standardised import Standardised
 from eachgrad.forms.total import Total, combine
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Reorder",
     "Reshape",
     "Rows",
+    "Standardised",
     "Total",
     "combine",
     "move",

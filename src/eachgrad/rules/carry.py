@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-from eachgrad.forms import Form, Move, Piece, Reorder, Reshape, move
+from eachgrad.forms import Form, Move, Piece, Reorder, Reshape, Standardised, move
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Edge, Shape
 from eachgrad.rules.broadcast import times
@@ -26,6 +26,8 @@ def find_carry(output: Edge, slot: int) -> Carry | None:
     try:
         if (how := _move(output, tuple(before.shape))) is not None:
             return partial(move, how=how)
+        if nodes.operation(output[0]) == "NativeLayerNorm":
+            return _standardisation(output)
         factor = _factor(output, slot) if tuple(before.shape) == tuple(after.shape) else None
     except AttributeError:
         return None  # This torch release saves something else in this node.
@@ -61,6 +63,19 @@ def _move(edge: Edge, shape: Shape) -> Move | None:
         index = indices[nodes.setting(node, "index")] if operation == "Select" else output
         indices = range(index, index + 1)
     return Piece(shape, dim, indices)
+
+
+def _standardisation(edge: Edge) -> Carry | None:
+    """``layer_norm`` of a weight, without a scale or shift of its own."""
+    node, saved = edge[0], nodes.Saved()
+    meta = nodes.metadata(edge)
+    if edge[1] or nodes.is_packed(node, "input") or meta.dtype.itemsize < 4 or not prod(meta.shape):
+        return None
+    if saved.read(node, "weight") is not None or saved.read(node, "bias") is not None:
+        return None
+    mean, inverse = (saved.read(node, name).reshape(-1, 1) for name in ("result1", "result2"))
+    unit = (saved.read(node, "input").reshape(len(mean), -1) - mean).mul_(inverse)
+    return partial(Standardised, unit=unit, inverse=inverse)
 
 
 def _factor(edge: Edge, slot: int) -> float | None:
