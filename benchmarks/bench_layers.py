@@ -3,16 +3,19 @@
 `python -m benchmarks.bench_layers modulated` runs one table.
 """
 
+import copy
 import sys
 
 import torch
 import torch.nn.functional as F
 
 import eachgrad as eg
+from benchmarks import workloads
 from benchmarks.timing import interleaved
 
 FORMATS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
-GROUP_NORM_SHAPES = [(16, 32, 64, 64), (2, 320, 64, 64), (16, 512, 4, 4)]
+GROUP_NORM_SHAPES = [(16, 32, 64, 64), (2, 320, 64, 64), (16, 256, 8, 8), (16, 512, 4, 4)]
+STANDARDISED_SHAPES = [(16, 64, 32, 32), (16, 256, 8, 8), (16, 512, 4, 4)]
 MODULATED_SHAPES = [
     (16, 512, 4, 4),
     (16, 512, 8, 8),
@@ -55,9 +58,9 @@ def group_norm_table():
     for shape in GROUP_NORM_SHAPES:
         for layout, memory_format in FORMATS.items():
             results = interleaved(group_norm_contenders(shape, memory_format), rounds=41)
-            stock, ours, copy = (1e3 * result.seconds for result in results.values())
+            stock, ours, copied = (1e3 * result.seconds for result in results.values())
             label = f"{name_of(shape)} {layout}"
-            print(f"{label:30}{results['eachgrad']!s:>18}{stock:10.2f}{ours:13.2f}{copy:13.2f}")
+            print(f"{label:30}{results['eachgrad']!s:>18}{stock:10.2f}{ours:13.2f}{copied:13.2f}")
 
 
 def usual_formula(x, weight, styles):
@@ -94,7 +97,39 @@ def modulated_table():
         print(f"{name_of(shape):16}{ours!s:>18}{usual!s:>22}{1e3 * bare.seconds:10.1f}")
 
 
-TABLES = {"group_norm": group_norm_table, "modulated": modulated_table}
+def private_step(model, losses):
+    return lambda: eg.clipped_sum(losses(model), model, 1.0)
+
+
+def private_table():
+    print("Forward pass and clipped sum: time over the named baseline's")
+    unet = workloads.unet()
+
+    def unet_losses(model):
+        return unet.losses(model(unet.inputs), unet.targets)
+
+    models = {"stock": unet.model, "ours": eg.nn.replace_group_norm(copy.deepcopy(unet.model))}
+    results = interleaved({name: private_step(m, unet_losses) for name, m in models.items()}, 7, 1)
+    print(f"{'UNet with replace_group_norm, over the same without':62}{results['ours']}")
+    for shape in STANDARDISED_SHAPES:
+        ratio = interleaved(standardised_contenders(shape), 7, 1)["private"]
+        print(f"{f'WSConv2d at {name_of(shape)}, over its plain step':62}{ratio}")
+
+
+def standardised_contenders(shape):
+    layer = eg.nn.WSConv2d(shape[1], shape[1], 3, padding=1)
+    x = torch.randn(shape).relu()
+
+    def losses(model):
+        return model(x).square().mean((1, 2, 3))
+
+    return {
+        "plain": lambda: torch.autograd.grad(losses(layer).sum(), list(layer.parameters())),
+        "private": private_step(layer, losses),
+    }
+
+
+TABLES = {"group_norm": group_norm_table, "modulated": modulated_table, "private": private_table}
 
 if __name__ == "__main__":
     torch.manual_seed(0)
