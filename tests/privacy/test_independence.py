@@ -39,6 +39,18 @@ class Stateful(nn.Module):
         return x * self.gain
 
 
+class Cached(nn.Module):
+    """Fills a buffer on first use, as rotary position tables do."""
+
+    length = 0
+
+    def forward(self, x):
+        if x.shape[1] > self.length:
+            self.length = x.shape[1]
+            self.register_buffer("table", torch.arange(self.length).cos(), persistent=False)
+        return x * self.table
+
+
 def around(layer, first=False, dropout=0.0):
     layers = [nn.Linear(4, 4), nn.Dropout(dropout), nn.Linear(4, 2)]
     layers.insert(0 if first else 1, layer)
@@ -180,6 +192,7 @@ def test_state_that_ignores_the_data_advances_once_a_step(micro_batch):
 HARMLESS = {
     "dropout": lambda: nn.Dropout(0.5),
     "eval_batch_norm": lambda: nn.BatchNorm1d(4).eval(),
+    "cache": Cached,
     "in_place_relu": lambda: nn.ReLU(inplace=True),
     "spectral_norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
     "old_spectral_norm": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),

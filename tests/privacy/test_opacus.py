@@ -217,6 +217,20 @@ def test_each_step_needs_a_fresh_batch_from_the_loader():
     assert loop.engine.get_epsilon(1e-5) == spent(3)
 
 
+def test_a_loop_that_reads_ahead_still_clips_each_record_alone():
+    case = small_case()
+    dataset = TensorDataset(*case.inputs, case.targets)
+    loop = Loop(case, loader=DataLoader(dataset, 2, generator=torch.Generator().manual_seed(0)))
+    loop.optimizer.param_groups[0]["lr"] = 0
+    batches = list(loop.loader)
+    assert {1, 2} <= {len(x) for x, _ in batches[1:]}
+    for x, y in filter(lambda batch: len(batch[0]), batches):
+        loop.epoch([(x, y)])
+        released = nn.utils.parameters_to_vector(p.grad for p in case.model.parameters())
+        alone = dataclasses.replace(small_case(), inputs=(x,), targets=y)
+        assert_close(2 * released, expected_sum(alone))
+
+
 def test_a_grad_scaler_is_refused():
     loop, scaler = Loop(), torch.amp.GradScaler("cpu")
     scaler.scale(loop.loss(next(iter(loop.loader)))).backward()

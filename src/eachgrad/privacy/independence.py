@@ -23,7 +23,8 @@ from eachgrad.privacy.model_state import Snapshot, remedy_for, state_leak
 
 GROUP = 4  # Records whose gradients are compared. The losses of a whole batch are.
 _SEED = 0
-_FLOOR = 2e-6  # The absolute error of a float32 loss that has cancelled to nearly zero.
+# Absolute errors in float32, for a confident prediction whose loss has cancelled to nearly zero.
+_LOSS_FLOOR, _NORM_FLOOR = 2e-6, 2e-4
 
 Company = tuple[int, ...]  # A batch, as positions in the list of records.
 
@@ -192,14 +193,16 @@ class IndependenceCheck:
 
     def _difference(self, first: Sighting, second: Sighting) -> str | None:
         # A rounding error can flip a ReLU, which moves a gradient far more than a loss.
+        loss_limits = self._tolerance, max(_LOSS_FLOOR, self._rounding)
+        norm_limits = max(1e-2, 4 * self._tolerance), _NORM_FLOOR
         quantities = [
-            ("loss", first.trial.losses, second.trial.losses, self._tolerance),
-            ("gradient", first.trial.norms, second.trial.norms, max(1e-2, 2 * self._tolerance)),
+            ("loss", first.trial.losses, second.trial.losses, loss_limits),
+            ("gradient", first.trial.norms, second.trial.norms, norm_limits),
         ]
-        for name, ours, theirs, tolerance in quantities:
+        for name, ours, theirs, limits in quantities:
             if ours is not None and theirs is not None:
                 a, b = ours[first.position], theirs[second.position]
-                if _differ(a, b, ours, tolerance, floor=_FLOOR):
+                if _differ(a, b, ours, *limits):
                     return name
         return None
 

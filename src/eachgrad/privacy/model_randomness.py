@@ -68,9 +68,9 @@ def _integer(given: dict[str, Any]) -> Any:
     return (given.get("low", 0) + given["high"]) // 2
 
 
-# A typical value of each elementwise distribution. Dropout keeps everything.
+# A typical value of each elementwise distribution. The mean makes dropout the identity.
 _TYPICAL: dict[str, Callable[[dict[str, Any]], Any]] = {
-    "bernoulli": lambda given: 1,
+    "bernoulli": lambda given: given.get("p", 0.5),
     "exponential": lambda given: 1 / given.get("lambd", 1),
     **dict.fromkeys(["rand", "rand_like", "uniform"], _uniform),
     **dict.fromkeys(["randn", "randn_like", "normal"], _normal),

@@ -10,8 +10,6 @@ from eachgrad.errors import SamplesInteract
 
 
 class _Slot(NamedTuple):
-    table: dict[str, Tensor | None]  # The module's own table of buffers, or of parameters.
-    key: str
     tensor: Tensor | None
     version: int
     copy: Tensor | None
@@ -21,11 +19,13 @@ def _version(tensor: Tensor | None) -> int:
     return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 
-def _tables(model: nn.Module) -> Iterator[tuple[str, dict[str, Tensor | None], bool]]:
-    for path, module in model.named_modules():
+def _tables(
+    modules: dict[str, nn.Module],
+) -> Iterator[tuple[str, dict[str, Tensor | None], bool]]:
+    for path, module in modules.items():
         prefix = f"{path}." if path else ""
         yield prefix, module._buffers, True
-        yield prefix, module._parameters, False
+        yield prefix, module._parameters, False  # type: ignore[misc]
 
 
 def same_values(first: Tensor | None, second: Tensor | None) -> bool:
@@ -52,14 +52,16 @@ class Snapshot:
     """
 
     def __init__(self, model: nn.Module, copied: Collection[str] | None = None) -> None:
-        self._tables = list(_tables(model))
+        self._modules = dict(model.named_modules())
+        self._attributes = {path: vars(module).copy() for path, module in self._modules.items()}
+        self._tables = list(_tables(self._modules))
         self._thorough = copied is None
         self._slots: dict[str, _Slot] = {}
         for prefix, table, buffers in self._tables:
             for key, tensor in table.items():
                 wanted = buffers or copied is None or prefix + key in copied
                 copy = tensor.detach().clone() if wanted and tensor is not None else None
-                self._slots[prefix + key] = _Slot(table, key, tensor, _version(tensor), copy)
+                self._slots[prefix + key] = _Slot(tensor, _version(tensor), copy)
 
     def written(self) -> dict[str, Tensor | None]:
         """Return a copy of each tensor that has been written, replaced or added since."""
@@ -79,6 +81,14 @@ class Snapshot:
         return slot is None or slot.tensor is None or slot.copy is not None
 
     def restore(self, names: Collection[str]) -> None:
+        """Also put back their modules' attributes, such as the length of a cache in a buffer."""
+        if not names:
+            return
+        for path in {name.rpartition(".")[0] for name in names}:
+            attributes = vars(self._modules[path])
+            attributes.update(self._attributes[path])
+            for added in attributes.keys() - self._attributes[path].keys():
+                del attributes[added]
         for prefix, table, _ in self._tables:
             for key in [key for key, _ in table.items() if prefix + key in names]:
                 slot = self._slots.get(prefix + key)

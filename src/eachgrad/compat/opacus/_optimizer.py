@@ -184,6 +184,9 @@ class PrivateOptimizer(Optimizer):
         ticket = self.tickets.take(forward_pass.has_rows_for)
         if ticket is not None:
             return ticket
+        # One record owns everything, even if squeeze() has taken its dimension.
+        if self.tickets.newest_has(1) or (self.tickets.newest_has(0) and forward_pass.rows() <= 1):
+            return self.tickets.open.pop()
         if not private and forward_pass.has_rows_for(forward_pass.rows()):
             # Without noise there is no guarantee to break, so any batch will do for debugging.
             return Ticket(list(range(forward_pass.rows())), object(), last=True)

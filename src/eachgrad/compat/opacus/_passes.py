@@ -50,9 +50,7 @@ class ForwardPass:
         return [list(self.outputs[index].shape) for index in self.batched()]
 
     def has_rows_for(self, records: int) -> bool:
-        lengths = {shape[min(self._batch_dim, len(shape) - 1)] for shape in self.shapes()}
-        # One record owns everything, even if squeeze() has taken its dimension.
-        return records == 1 or lengths == {records} or (records == 0 and lengths <= {1})
+        return {shape[min(self._batch_dim, len(shape) - 1)] for shape in self.shapes()} == {records}
 
     def rows(self) -> int:
         shapes = self.shapes()
@@ -173,7 +171,7 @@ class Tap(torch.autograd.Function):
         ctx.forward_pass, ctx.on_backward = forward_pass, on_backward
         ctx.edges = nodes.gradient_edges([nodes.edge_of(tensor) for tensor in inputs])
         ctx.set_materialize_grads(False)
-        return tuple(output.detach().clone() for output in forward_pass.outputs)
+        return tuple(output.detach() for output in forward_pass.outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
