@@ -5,6 +5,7 @@ By default it finds the white matter in the MRI template that ships with nilearn
 
 import argparse
 import copy
+import math
 import statistics
 import time
 from pathlib import Path
@@ -60,16 +61,23 @@ def tile_losses(model: nn.Module, images: Tensor, masks: Tensor) -> Tensor:
     return each_voxel.mean((1, 2, 3))
 
 
-def private_trainer(model: nn.Module, dataset: TensorDataset, **options) -> eg.PrivateTrainer:
+def private_trainer(
+    model: nn.Module, dataset: TensorDataset, epochs: int, **options
+) -> eg.PrivateTrainer:
+    batch_size = min(BATCH_SIZE, len(dataset))
+    steps = math.ceil(epochs * len(dataset) / batch_size)
+    optimizer = torch.optim.Adam(model.parameters(), lr=4e-3)
     return eg.PrivateTrainer(
         model,
-        options.pop("optimizer", None) or torch.optim.Adam(model.parameters()),
+        optimizer,
         dataset,
         lambda batch: tile_losses(model, *batch),
-        batch_size=min(BATCH_SIZE, len(dataset)),
+        batch_size=batch_size,
         max_norm=0.5,
         delta=min(1e-5, 0.1 / len(dataset)),
+        steps=steps,
         sparsity=SPARSITY,
+        scheduler=torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps),
         **options,
     )
 
@@ -99,7 +107,7 @@ def time_over_plain_step(model: nn.Module, rounds: int) -> float:
     plain = copy.deepcopy(model)
     optimizer = torch.optim.Adam(plain.parameters())
     trainer = private_trainer(
-        copy.deepcopy(model), TensorDataset(images, masks), steps=rounds + 1, noise_multiplier=1.0
+        copy.deepcopy(model), TensorDataset(images, masks), rounds + 1, noise_multiplier=1.0
     )
     ratios = []
     for _ in range(rounds + 1):
@@ -116,7 +124,7 @@ def time_over_plain_step(model: nn.Module, rounds: int) -> float:
 def save_picture(test: mri_tiles.Slices, predicted: Tensor, title: str, path: Path) -> None:
     """Show the held-out slice with the most foreground."""
     index = int(test.masks.sum((1, 2, 3)).argmax())
-    figure = Figure(figsize=(9, 4.2), layout="constrained")
+    figure = Figure(figsize=(9, 3.7), layout="constrained")
     panels = {"Held-out slice": test.images, "Truth": test.masks, title: predicted}
     for axes, (name, slices) in zip(figure.subplots(1, 3), panels.items(), strict=True):
         axes.imshow(slices[index, 0].float().numpy(), cmap="gray", origin="lower")
@@ -131,12 +139,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--image", type=Path, help="a NIfTI volume of your own")
     parser.add_argument("--mask", type=Path, help="its labels or probability map, on the same grid")
     parser.add_argument("--epsilon", type=float, default=8.0, help="default: %(default)s")
-    parser.add_argument("--epochs", type=float, default=15, help="default: %(default)s")
+    parser.add_argument("--epochs", type=int, default=15, help="default: %(default)s")
     parser.add_argument("--seed", type=int, help="repeat a run; ε needs the seed to stay secret")
     parser.add_argument("--output", type=Path, default="outputs", help="default: %(default)s/")
     arguments = parser.parse_args()
     if (arguments.image is None) != (arguments.mask is None):
         parser.error("give --image and --mask together")
+    if arguments.epochs < 1:
+        parser.error("--epochs must be 1 or more")
     return arguments
 
 
@@ -152,19 +162,11 @@ def main() -> None:
         torch.manual_seed(arguments.seed)  # For the initial weights.
     model = UNet()
     blank = torch.zeros(BATCH_SIZE, 1, mri_tiles.TILE, mri_tiles.TILE)
-    print(eg.explain(tile_losses(model, blank, blank), model), end="\n\n", flush=True)
+    convolutions = {name: weight for name, weight in model.named_parameters() if weight.ndim == 4}
+    print(eg.explain(tile_losses(model, blank, blank), convolutions), end="\n\n", flush=True)
 
-    optimizer = torch.optim.Adam(model.parameters(), lr=4e-3)
     trainer = private_trainer(
-        model,
-        dataset,
-        optimizer=optimizer,
-        scheduler=torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: 1 - step / trainer.steps if step else 1
-        ),
-        epochs=arguments.epochs,
-        epsilon=arguments.epsilon,
-        seed=arguments.seed,
+        model, dataset, arguments.epochs, epsilon=arguments.epsilon, seed=arguments.seed
     )
     start = time.perf_counter()
     trainer.fit()
@@ -175,16 +177,17 @@ def main() -> None:
     save_picture(test, predicted, f"Private UNet, ε = {trainer.epsilon():.3g}", picture)
     baseline = dice(segment_by_intensity(train, test.images), test.masks)
     ratio = time_over_plain_step(model, rounds=min(15, trainer.steps))
-    print(f"""
-Held-out Dice   {dice(predicted, test.masks):.3f} (intensity alone, not private: {baseline:.3f})
-Privacy         ε = {trainer.epsilon():.3f} at δ = {trainer.delta:g}, \
-from noise {trainer.noise_multiplier} over {trainer.steps} steps
-One record      a {mri_tiles.TILE}×{mri_tiles.TILE} tile of one slice, not a person. The volume's \
-intensity range and the number
-                of tiles count as public, and the held-out slices are not protected.
-Training        {seconds:.0f} s on {torch.get_num_threads()} threads; a private step takes \
-{ratio:.2f} times a plain one
-Picture         {picture}""")
+    score, side = dice(predicted, test.masks), mri_tiles.TILE
+    print(
+        f"\nHeld-out Dice   {score:.3f} (intensity alone, not private: {baseline:.3f})",
+        f"Privacy         ε = {trainer.epsilon():.3f} at δ = {trainer.delta:g}",
+        f"One record      a {side}×{side} tile of one slice, not a person",
+        "Not protected   the intensity range, the number of tiles and the held-out slices",
+        f"Training        {seconds:.0f} s, {trainer.steps} steps, noise {trainer.noise_multiplier}",
+        f"Private step    {ratio:.2f} times a plain PyTorch step",
+        f"Picture         {picture}",
+        sep="\n",
+    )
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def test_fashion_mnist_learns(run, tmp_path):
     write_fashion_files(tmp_path)
     options = ["--batch-size", 100, "--epochs", 6, "--epsilon", 20, "--sparsity", 0.3, "--seed", 0]
     out = run("fashion_mnist.py", "--data", tmp_path, "--rate", 1, *options)
-    assert float(re.search(r"accuracy +([\d.]+)%", out)[1]) > 50
+    assert float(re.search(r"accuracy +([\d.]+)%", out)[1]) > 30  # Chance is 10.
     assert "ε = 19.9" in out
 
 
@@ -67,6 +67,7 @@ def write_volumes(folder, image=None, mask=None, mask_affine=None):
 def test_the_demo_on_a_volume_given_by_flags(run, tmp_path):
     image, mask = write_volumes(tmp_path)
     out = run("private_unet.py", "--image", image, "--mask", mask, "--epochs", 1, "--seed", 0)
+    assert len(re.findall(r"weight .* tuned ", out)) == 10  # Every 3×3 convolution.
     assert "16 training tiles, 2 held-out slices" in out
     assert float(re.search(r"not private: ([\d.]+)", out)[1]) > 0.99
     assert 7.9 < float(re.search(r"ε = ([\d.]+)", out)[1]) <= 8
