@@ -57,12 +57,14 @@ def test_factors_that_overflow_only_when_squared():
 @given(
     samples=st.integers(1, 3),
     positions=st.integers(2, 21),
-    widths=st.tuples(st.integers(1, 40), st.sampled_from([1, 512, 513, 1100])),
+    widths=st.tuples(st.integers(1, 40), st.sampled_from([1, 384, 385, 1100])),
+    turned=st.booleans(),
 )
-def test_the_tuned_kernel_at_every_vector_width(lanes, samples, positions, widths):
+def test_the_tuned_kernel_at_every_vector_width(lanes, samples, positions, widths, turned):
     left, right = (torch.randn(positions, samples, w + 3).transpose(0, 1) for w in widths)
     left[..., -3:] = right[..., -3:] = torch.nan  # beyond what it may read
     left, right = left[..., :-3], right[..., :-3]
+    right = right.mT.contiguous().mT if turned else right
     with forced_lanes(lanes), always_tuned():
         actual = gram.squared_norms(left, right).double()
     torch.testing.assert_close(actual, dense(left, right), rtol=1e-4, atol=0)

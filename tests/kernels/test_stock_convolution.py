@@ -2,10 +2,10 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from eachgrad.kernels import convolution
+from eachgrad.kernels import convolution, gram
 from eachgrad.kernels import stock_convolution as stock
 from tests.kernels.oracle import (
     assert_near,
@@ -46,6 +46,20 @@ def test_every_method_agrees_with_one_sample_at_a_time(method, case, chunk):
 @given(case=problems())
 def test_gram_norms_agree_with_one_sample_at_a_time(case):
     assert_near(stock.gram_norms(*case), one_at_a_time(*case).square().flatten(1).sum(1), 1e-12)
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+@settings(max_examples=60)
+@given(case=problems())
+def test_gram_norms_from_the_pixels_agree_too(tuned, case):
+    x, g, geometry = case
+    assume(len(x))
+    with (
+        mock.patch.object(stock, "_patch_gram_costs", return_value=(1, 0)),
+        mock.patch.object(gram, "is_tuned", return_value=tuned),
+    ):
+        norms = stock.gram_norms(x.float(), g.float(), geometry)
+    assert_near(norms, one_at_a_time(*case).square().flatten(1).sum(1))
 
 
 @pytest.mark.parametrize("method", METHODS)

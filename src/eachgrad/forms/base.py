@@ -26,7 +26,7 @@ def per_sample_view(values: Tensor, like: Tensor) -> Tensor:
 
 
 def flat(grads: Tensor) -> Tensor:
-    return grads.reshape(len(grads), prod(grads.shape[1:]))
+    return grads if grads.dim() == 2 else grads.reshape(len(grads), prod(grads.shape[1:]))
 
 
 def squared_lengths(grads: Tensor) -> Tensor:
@@ -34,8 +34,8 @@ def squared_lengths(grads: Tensor) -> Tensor:
     if grads.dim() == 1:
         return grads.square()
     # One long float32 accumulation loses digits, so reduce in two stages.
-    lengths = torch.linalg.vector_norm(grads, dim=tuple(range(2, grads.dim())) or 1)
-    return flat(lengths.square()).sum(1)
+    lengths: Tensor = torch.linalg.vector_norm(grads, dim=tuple(range(2, grads.dim())) or 1)
+    return lengths.square() if grads.dim() == 2 else lengths.square().sum(1)
 
 
 class Form(ABC):

@@ -82,4 +82,4 @@ def clipped_sum(
     grads = grads if keep is None else grads.masked(keep)
     norms = grads.norms()
     weights = (bound / norms).clamp(max=1).nan_to_num(0)
-    return ClippedSum(grads.sum(weights), norms)
+    return ClippedSum(grads._last_sum(weights), norms)

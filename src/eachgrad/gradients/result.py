@@ -35,7 +35,7 @@ class Source:
         parameters: Mapping[str, Tensor],
         count: int,
         device: torch.device,
-        forms: Mapping[str, Form],
+        forms: dict[str, Form],
         regions: Sequence[Region],
     ) -> None:
         self.parameters = parameters
@@ -43,12 +43,16 @@ class Source:
         self.device = device
         self.forms = forms
         self.regions = regions
+        self.is_last_read = False  # If so, each form's memory is freed as soon as it is read.
+        self.is_spent = False
         holders: list[tuple[str, Form | Region]] = [*forms.items()]
         holders += [(next(iter(region.targets)), region) for region in regions]
         self._versions = [(name, t, t._version) for name, held in holders for t in held.tensors()]
 
     @contextmanager
     def reading(self) -> Iterator[None]:
+        if self.is_spent:
+            raise EachgradError("These gradients were used up by clipping. Call per_sample again.")
         for name, tensor, version in self._versions:
             if tensor._version != version:
                 raise EachgradError(
@@ -61,8 +65,10 @@ class Source:
 
     def pieces(self, regions: Sequence[Region] | None = None) -> Iterator[tuple[str, slice, Form]]:
         """Each parameter's gradients, whole or for one run of samples after another."""
-        for name, form in self.forms.items():
-            yield name, slice(None), form
+        if self.is_last_read:
+            self._versions, self.is_spent = [], True
+        for name in list(self.forms):
+            yield name, slice(None), self.forms.pop(name) if self.is_last_read else self.forms[name]
         for region in self.regions if regions is None else regions:
             for samples, forms in region.pieces():
                 for name, form in forms.items():
@@ -174,6 +180,11 @@ class PerSampleGradients:
             for name, samples, form in source.pieces(by_pieces):
                 _accumulate(sums, name, by_name[name].sum(form, samples))
             return self._complete(sums)
+
+    def _last_sum(self, weights: Tensor | Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """``sum``, with the results in memory that the activations give up. Nothing may follow."""
+        self._source.is_last_read = True
+        return self.sum(weights)
 
     def sum_of_squares(self) -> dict[str, Tensor]:
         """Return ``{name: Σ g[n]²}``, element by element."""

@@ -22,15 +22,22 @@ _SHARE_OF_DIAGONAL = 2.0**-6
 _SHARE_OF_CEILING = 2.0**-12
 _ROUNDINGS = 4  # units in the last place allowed for an inner product
 
-SPARE = 8  # rows and columns beyond a Gram matrix, for the tuned kernel's blocks to overrun
-_WORTH_COMPILING = 1 << 22  # multiplications
-_FEWEST_POSITIONS, _LEAST_WIDTH = 8, 128  # or the tuned kernel's blocks are mostly overhead
+SPARE = 8  # rows and columns beyond a Gram matrix: the tuned kernel's blocks overrun, then zeros
+RUN = 384  # values of each position that it stages at once
+STAGE_PITCH = RUN + 16  # an odd number of cache lines
+_WORTH_COMPILING = 1 << 18  # multiplications
+_NO_TAPS = torch.empty(0, dtype=torch.int64, device="cpu")
+_MOST_POSITIONS = 256  # or the stage leaves the second-level cache
 
 
 class Factor(NamedTuple):
+    """A [samples, positions, width] tensor, with either positions or values adjacent in memory."""
+
+    positions: int
     width: int
     sample_stride: int
     position_stride: int
+    value_stride: int
 
 
 def squared_norms(left: Tensor, right: Tensor) -> Tensor:
@@ -49,28 +56,39 @@ def squared_norms(left: Tensor, right: Tensor) -> Tensor:
         return left[rows], right[rows]
 
     if is_tuned(left, right):
-        total, diagonal, roots = _tuned_sums(left, right).unbind(1)
-        return _guarded(total.clone(), diagonal, roots, factors)
+        return tuned_norms(left, right, None, factors)
     return from_grams(left @ left.mT, right @ right.mT, factors)
 
 
 def is_tuned(left: Tensor, right: Tensor) -> bool:
-    samples, positions, width = *left.shape[:2], left.shape[2] + right.shape[2]
-    large = positions >= _FEWEST_POSITIONS and width >= _LEAST_WIDTH
-    large = large and samples * positions**2 * width >= _WORTH_COMPILING
-    shared_out = samples >= torch.get_num_threads() and left.stride(2) == right.stride(2) == 1
-    return large and shared_out and can_tune(left, right) and not recorded(left, right)
+    positions = max(left.shape[1], right.shape[1])
+    large = positions * (left.numel() + right.numel()) >= _WORTH_COMPILING
+    suits = large and positions <= _MOST_POSITIONS and 2 * len(left) >= torch.get_num_threads()
+    return suits and can_tune(left, right) and not recorded(left, right)
 
 
-def _tuned_sums(left: Tensor, right: Tensor) -> Tensor:
+def tuned_norms(left: Tensor, right: Tensor, taps: Tensor | None, factors: Factors) -> Tensor:
+    """Return the same by the tuned kernel. With `taps`, the right factor is patches of `right`.
+
+    Tap k of position p is then right[:, taps[k, p]], or zero where that is `nowhere`. Taps must
+    keep the positions' order. `factors(rows)` gives the factors of the samples to be redone.
+    """
     from eachgrad.kernels.gram_kernel import gram_sums
 
-    samples, positions = left.shape[:2]
-    sums, parts = left.new_empty(samples, 3), parts_for(samples)
-    memory = scratch(2 * parts * (positions + SPARE) ** 2)
-    layouts = (Factor(side.shape[2], *side.stride()[:2]) for side in (left, right))
-    gram_sums(parts, left, right, sums, memory, *layouts, (samples, positions))
-    return sums
+    sides = [side if 1 in side.stride()[1:] else side.contiguous() for side in (left, right)]
+    layouts = [Factor(*side.shape[1:], *side.stride()) for side in sides]
+    pitches = [layout.positions + SPARE for layout in layouts]
+    own = (max(pitches) + SPARE) * STAGE_PITCH + sum(pitch * (pitch + 2) for pitch in pitches)
+    samples, own = len(left), own + -own % 16
+    sums, parts = left.new_empty(3, samples), parts_for(samples)
+    taps = _NO_TAPS if taps is None else taps
+    gram_sums(parts, *sides, taps, sums, scratch(parts * own), *layouts, (samples, len(taps), own))
+    return _guarded(sums[0], sums[1], sums[2], factors)
+
+
+def nowhere(pixels: int) -> int:
+    """The tap that stands for padding."""
+    return pixels + SPARE - 1
 
 
 def from_grams(first: Tensor, second: Tensor, factors: Factors) -> Tensor:

@@ -7,10 +7,11 @@ import numpy as np
 from eachgrad.kernels import vectors as v
 from eachgrad.kernels.compiling import Kernel, routine, share
 from eachgrad.kernels.emitting import PointerType, Register, Symbol, loop, unrolled
-from eachgrad.kernels.gram import SPARE, Factor
+from eachgrad.kernels.gram import RUN, SPARE, STAGE_PITCH, Factor
+from eachgrad.kernels.products import interleave
 
 _DOWN, _ACROSS = 3, 4  # inner products at once: twelve sums and four operands fill AVX2's registers
-_RUN = 512  # values of a row at once, so that the rows being reused stay in the first-level cache
+_BAND = 12  # staged rows that stay in the first-level cache while the others go by
 
 
 def _lane_sums(four: list[Symbol]) -> Symbol:
@@ -28,45 +29,80 @@ def _lane_sums(four: list[Symbol]) -> Symbol:
 
 
 @unrolled
-def _add_block(
-    rows: Any, stride: Any, last: Any, corner: Any, steps: Any, rest: Any, gram: Any, pitch: Any
-) -> None:
-    """Add to a block of `gram` over `steps` vectors and `rest` values. Row `last` fills it up."""
-    down, across = (
-        [rows + v.smaller(start + k, last) * stride for k in range(size)]
-        for start, size in zip(corner, (_DOWN, _ACROSS), strict=True)
-    )
-    totals = [[Register(rows.like(0)) for _ in across] for _ in down]
-
-    def add(read: Any) -> None:
-        held = [read(row) for row in down]
-        for j, row in enumerate(across):
-            vector = read(row)
-            for i, other in enumerate(held):
-                totals[i][j].set(totals[i][j].get() + other * vector)
-
+def _add_block(down: Any, across: Any, steps: Any, block: Any, pitch: Any) -> None:
+    """Add the inner products of staged rows, each `steps` vectors long, to a block."""
+    totals = [[Register(down.like(0)) for _ in range(_ACROSS)] for _ in range(_DOWN)]
     for step in loop(steps):
-        add(lambda row, step=step: v.load(row, step * rows.lanes))
-    for _ in loop(v.smaller(rest, rest.like(1))):
-        add(lambda row: v.load_part(row, steps * rows.lanes, rest))
-    quads = gram.holding(gram.value, PointerType(gram.kind.dtype, _ACROSS))
-    for i, row_totals in enumerate(totals):
-        at = (corner[0] + i) * pitch + corner[1]
-        v.store(quads, at, v.load(quads, at) + _lane_sums([total.get() for total in row_totals]))
+        held = [v.load(down + step * down.lanes, i * STAGE_PITCH) for i in range(_DOWN)]
+        for j in range(_ACROSS):
+            vector = v.load(across + step * down.lanes, j * STAGE_PITCH)
+            for row, other in zip(totals, held, strict=True):
+                row[j].set(row[j].get() + other * vector)
+    quads = block.holding(block.value, PointerType(block.kind.dtype, _ACROSS))
+    for i, row in enumerate(totals):
+        v.store(quads, pitch * i, v.load(quads, pitch * i) + _lane_sums([t.get() for t in row]))
 
 
 @routine
-def _upper_gram(rows: Any, factor: Factor, positions: int, gram: Any) -> None:
-    """Fill the diagonal of rows rows^T, and all above it."""
-    v.keep_small(rows)
-    pitch, lanes = positions + SPARE, v.lanes(rows)
-    v.clear(gram, 0, (positions + _DOWN) * pitch // lanes + 1)
-    for start in range(0, factor.width, _RUN):
-        steps, rest = divmod(min(_RUN, factor.width - start), lanes)
-        run, last = v.shifted(rows, start), positions - 1
-        for i in range(0, positions, _DOWN):
-            for j in range(i, positions, _ACROSS):
-                _add_block(run, factor.position_stride, last, (i, j), steps, rest, gram, pitch)
+def _stage(source: Any, factor: Factor, count: int, stage: Any) -> None:
+    """Copy `count` values of each position to a row of the stage, filled up to whole vectors."""
+    v.keep_small(source)
+    lanes, stride = v.lanes(source), factor.value_stride
+    if stride == 1:
+        for position in range(factor.positions):
+            row = v.shifted(source, position * factor.position_stride)
+            for i in range(0, count, lanes):
+                v.prefetch(row, 2 * factor.position_stride + i)
+                v.store(stage, position * STAGE_PITCH + i, v.load_part(row, i, count - i))
+        return
+    for i in range(0, count, lanes):
+        for position in range(0, factor.positions, lanes):
+            a = v.shifted(source, i * stride + position)
+            b, left = v.shifted(stage, position * STAGE_PITCH + i), factor.positions - position
+            if left >= lanes and count - i >= lanes:
+                interleave(a, stride, b, STAGE_PITCH, None, None)
+            else:
+                interleave(a, stride, b, STAGE_PITCH, count - i, left)
+
+
+@routine
+def _upper_gram(data: Any, factor: Factor, n: int, stage: Any, gram: Any) -> None:
+    """Fill sample n's Gram matrix from the diagonal up. The last spare row and column are zero."""
+    v.keep_small(data)
+    positions, pitch, lanes = factor.positions, factor.positions + SPARE, v.lanes(data)
+    v.clear(gram, 0, (pitch * pitch + lanes - 1) // lanes)
+    v.clear(stage, positions * STAGE_PITCH, _DOWN * STAGE_PITCH // lanes)
+    for start in range(0, factor.width, RUN):
+        count = min(RUN, factor.width - start)
+        _stage(
+            v.shifted(data, n * factor.sample_stride + start * factor.value_stride),
+            factor,
+            count,
+            stage,
+        )
+        steps = (count + lanes - 1) // lanes
+        for band in range(0, positions, _BAND):
+            for j in range(band, positions, _ACROSS):
+                across = v.shifted(stage, j * STAGE_PITCH)
+                for i in range(band, min(band + _BAND, j + _ACROSS, positions), _DOWN):
+                    down = v.shifted(stage, i * STAGE_PITCH)
+                    _add_block(down, across, steps, v.shifted(gram, i * pitch + j), pitch)
+
+
+@routine
+def _patch_row(
+    pixels: Any, pitch: int, taps: Any, shape: tuple[int, int], i: int, row: Any
+) -> None:
+    """Row i of the patches' Gram matrix, from the diagonal on."""
+    v.keep_small(pixels)
+    tap_count, positions = shape
+    for j in range(i, positions):
+        row[j] = 0
+    for tap in range(tap_count):
+        read = v.shifted(taps, tap * positions)
+        products = v.shifted(pixels, read[i] * pitch)
+        for j in range(i, positions):
+            row[j] += products[read[j]]
 
 
 @Kernel
@@ -75,30 +111,33 @@ def gram_sums(
     parts: int,
     left: Any,
     right: Any,
+    taps: Any,
     sums: Any,
     scratch: Any,
     left_factor: Factor,
     right_factor: Factor,
-    shape: tuple[int, int],
+    sizes: tuple[int, int, int],
 ) -> None:
-    """Fill sums[samples, 3]: all the terms, the diagonal ones, and the diagonal's square roots."""
+    """Fill sums[3, samples]: all the terms, the diagonal ones, and the diagonal's square roots."""
     v.keep_small(left)
-    samples, positions = shape
-    pitch = positions + SPARE
-    a = v.shifted(scratch, 2 * part * pitch * pitch)
-    b = v.shifted(a, pitch * pitch)
+    (samples, tap_count, own), positions = sizes, left_factor.positions
+    pitch, right_pitch = positions + SPARE, right_factor.positions + SPARE
+    stage = v.shifted(scratch, part * own)
+    a = v.shifted(stage, (max(pitch, right_pitch) + SPARE) * STAGE_PITCH)
+    b = v.shifted(a, pitch * (pitch + 2))
     first, last = share(samples, part, parts)
     for n in range(first, last):
-        _upper_gram(v.shifted(left, n * left_factor.sample_stride), left_factor, positions, a)
-        _upper_gram(v.shifted(right, n * right_factor.sample_stride), right_factor, positions, b)
+        _upper_gram(left, left_factor, n, stage, a)
+        _upper_gram(right, right_factor, n, stage, b)
         above = diagonal = roots = 0.0
         for i in range(positions):
-            at, terms = i * pitch, v.splat(0, a)
+            row, other, terms = v.shifted(a, i * pitch), v.shifted(b, i * pitch), v.splat(0, a)
+            if tap_count:
+                other = stage
+                _patch_row(b, right_pitch, taps, (tap_count, positions), i, other)
             for j in range(i + 1, positions, v.lanes(a)):
-                terms += v.load_part(a, at + j, positions - j) * v.load_part(
-                    b, at + j, positions - j
-                )
+                terms += v.load_part(row, j, positions - j) * v.load_part(other, j, positions - j)
             above += v.total(terms)
-            diagonal += a[at + i] * b[at + i]
-            roots += np.sqrt(a[at + i] * b[at + i])
-        sums[3 * n], sums[3 * n + 1], sums[3 * n + 2] = diagonal + 2 * above, diagonal, roots
+            diagonal += row[i] * other[i]
+            roots += np.sqrt(row[i] * other[i])
+        sums[n], sums[samples + n], sums[2 * samples + n] = diagonal + 2 * above, diagonal, roots

@@ -1,9 +1,10 @@
-"""The inner step of a matrix product whose sums stay in registers. Runs at compile time."""
+"""Packing operands for a matrix product, and its inner step. Both run at compile time."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from eachgrad.kernels import vectors as v
-from eachgrad.kernels.emitting import Register, Symbol
+from eachgrad.kernels.emitting import Register, Symbol, unrolled
 
 
 def rows_in_registers(lanes: int) -> int:
@@ -20,3 +21,21 @@ def accumulate(
         number = v.broadcast(pointer, 0)
         for total, vector in zip(row, vectors, strict=True):
             total.set(total.get() + number * vector)
+
+
+@unrolled
+def interleave(
+    source: Any, stride: Any, target: Any, target_stride: Any, rows: Any, columns: Any
+) -> None:
+    """Copy a square of lanes x lanes values, transposed.
+
+    Only `rows` x `columns` are read and the rest are zero, unless those are None.
+    """
+    lanes = range(source.lanes)
+    if rows is None:
+        square = [v.load(source, stride * i) for i in lanes]
+    else:  # the count is not positive beyond the last row
+        counts = [v.smaller(columns, (rows - i) * source.lanes) for i in lanes]
+        square = [v.load_part(source, stride * i, counts[i]) for i in lanes]
+    for i, column in enumerate(v.transposed(square)):
+        v.store(target, target_stride * i, column)

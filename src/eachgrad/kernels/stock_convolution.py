@@ -6,6 +6,7 @@ Throughout, x is [samples, in, *size] and g, the output's gradient, is [samples,
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -93,7 +94,7 @@ def gram_norms(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
     largest = pixels**2 if by_pixels < by_patches else positions * geometry.patch_size
     parts = _chunks(x, g, geometry.groups * (largest + 2 * positions**2))
     norms = [_gram_norms(xs, gs, geometry, by_pixels < by_patches) for xs, gs in parts]
-    return torch.cat([x.new_empty(0), *norms])
+    return norms[0] if len(norms) == 1 else torch.cat([x.new_empty(0), *norms])
 
 
 def _gram_norms(x: Tensor, g: Tensor, geometry: Geometry, by_pixels: bool) -> Tensor:
@@ -102,12 +103,28 @@ def _gram_norms(x: Tensor, g: Tensor, geometry: Geometry, by_pixels: bool) -> Te
     def right() -> Tensor:
         return patches(x, g.shape, geometry).flatten(0, 1)
 
-    if by_pixels:
-        grams = (left @ left.mT, _patch_gram(x, g.shape, geometry))
-        norms = gram.from_grams(*grams, lambda rows: (left[rows], right()[rows]))
-    else:
+    def factors(rows: Tensor) -> tuple[Tensor, Tensor]:
+        return left[rows], right()[rows]
+
+    if not by_pixels:
         norms = gram.squared_norms(left, right())
-    return norms.view(len(x), geometry.groups).sum(1)
+    elif gram.is_tuned(left, pixels := _by_group(x, geometry).flatten(0, 1).mT):
+        norms = gram.tuned_norms(left, pixels, _taps(x.shape[2:], g.shape[2:], geometry), factors)
+    else:
+        norms = gram.from_grams(left @ left.mT, _patch_gram(x, g.shape, geometry), factors)
+    return norms if geometry.groups == 1 else norms.view(len(x), geometry.groups).sum(1)
+
+
+@lru_cache(maxsize=256)
+def _taps(size: tuple[int, ...], output_size: tuple[int, ...], geometry: Geometry) -> Tensor:
+    """The pixel that each tap of each output position reads: [taps, positions]."""
+    pixels, one_channel = (
+        math.prod(size),
+        replace(geometry, weight_shape=(1, 1, *geometry.kernel), groups=1),
+    )
+    numbers = torch.arange(1, pixels + 1, device="cpu").view(1, 1, *size)
+    read = patches(numbers, (1, 1, *output_size), one_channel)[0, 0].T
+    return torch.where(read > 0, read - 1, gram.nowhere(pixels)).contiguous()
 
 
 def _patch_gram(x: Tensor, g_shape: Sequence[int], geometry: Geometry) -> Tensor:
@@ -154,7 +171,7 @@ def sum_of_squares(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
 def _chunks(x: Tensor, g: Tensor, per_sample: int) -> Iterator[tuple[Tensor, Tensor]]:
     step = max(1, (_CPU_CHUNK if x.device.type == "cpu" else _DEVICE_CHUNK) // max(per_sample, 1))
     for first in range(0, len(x), step):
-        yield x[first : first + step], g[first : first + step]
+        yield (x, g) if step >= len(x) else (x[first : first + step], g[first : first + step])
 
 
 def _chunks_of_grads(x: Tensor, g: Tensor, geometry: Geometry) -> Iterator[Tensor]:
@@ -181,7 +198,8 @@ def _chunks_of_grads(x: Tensor, g: Tensor, geometry: Geometry) -> Iterator[Tenso
 
 def _by_group(g: Tensor, geometry: Geometry) -> Tensor:
     """[samples, groups, out / groups, positions]"""
-    return torch.unflatten(g.flatten(2), 1, (geometry.groups, -1))
+    samples, channels, *size = g.shape
+    return g.reshape(samples, geometry.groups, channels // geometry.groups, math.prod(size))
 
 
 def _padded(x: Tensor, g_shape: Sequence[int], geometry: Geometry) -> Tensor:

@@ -50,7 +50,7 @@ class Clipping:
             )
 
     def sum(self, grads: PerSampleGradients) -> tuple[dict[str, Tensor], Tensor]:
-        """Return the clipped sum, and the norms [N] before clipping.
+        """Return the clipped sum, and the norms [N] before clipping. This uses up ``grads``.
 
         A record whose norm is not finite has weight zero.
         """
@@ -61,7 +61,7 @@ class Clipping:
             weights = self.bound / (norms + _STABILITY)
         else:
             weights = (self.bound / norms).clamp(max=1)
-        return grads.sum(weights.where(norms.isfinite(), 0)), norms
+        return grads._last_sum(weights.where(norms.isfinite(), 0)), norms
 
     def _sum_by_layer(self, grads: PerSampleGradients) -> tuple[dict[str, Tensor], Tensor]:
         layers = grads.norms(by_parameter=True)
@@ -72,7 +72,7 @@ class Clipping:
             name: (bounds[name] / layer).clamp(max=1).where(finite, 0)
             for name, layer in layers.items()
         }
-        return grads.sum(weights), norms
+        return grads._last_sum(weights), norms
 
 
 def accumulate(sums: dict[str, Tensor], more: Mapping[str, Tensor]) -> None:

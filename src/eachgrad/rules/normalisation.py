@@ -9,10 +9,12 @@ from torch import Tensor
 
 from eachgrad.forms import Dense, Form
 from eachgrad.graph import nodes
-from eachgrad.kernels.channel_sums import channel_sums
+from eachgrad.kernels.channel_sums import channel_sums, layer_sums
 from eachgrad.rules.broadcast import summed
 from eachgrad.rules.registry import rule
 from eachgrad.rules.site import Site
+
+_STATISTICS = ("result1", "result2")  # The mean, and the inverse deviation.
 
 
 def _over_positions(tensor: Tensor) -> Tensor:
@@ -24,26 +26,15 @@ def _channel_form(site: Site, terms: Tensor) -> Form:
     return Dense(site.by_sample(terms).sum(1))
 
 
-def _per_channel(site: Site, name: str) -> Tensor:
-    """A GroupNorm's statistic, as [batch, channels]."""
-    batch, channels = site.output_shape[:2]
-    groups = site.saved("group")
-    statistic: Tensor = site.saved(name).view(batch, groups, 1)
-    return statistic.expand(-1, -1, channels // groups).flatten(1)
-
-
 def _group_sums(site: Site) -> tuple[Tensor, Tensor]:
-    return channel_sums(site.saved("input"), site.grad, _per_channel(site, "result1"))
+    mean, scale = (site.saved(name).view(site.output_shape[0], -1) for name in _STATISTICS)
+    return channel_sums(site.saved("input"), site.grad, mean, scale)
 
 
-@rule("NativeGroupNormBackward0", 1, reads=["input", "group", "result1", "result2"])
-def group_norm_weight(site: Site) -> Form:
-    return _channel_form(site, site.once(_group_sums)[0] * _per_channel(site, "result2"))
-
-
-@rule("NativeGroupNormBackward0", 2, reads=["input", "group", "result1"])
-def group_norm_bias(site: Site) -> Form:
-    return _channel_form(site, site.once(_group_sums)[1])
+@rule("NativeGroupNormBackward0", 1, reads=["input", *_STATISTICS])
+@rule("NativeGroupNormBackward0", 2, reads=["input", *_STATISTICS])
+def group_norm(site: Site) -> Form:
+    return _channel_form(site, site.once(_group_sums)[site.slot - 1])
 
 
 @rule("NativeBatchNormBackward0", 2)
@@ -63,23 +54,26 @@ _RUNNING = ["input", "training", "running_mean", "running_var"]
 @rule("CudnnBatchNormBackward0", 1, when=_uses_running_statistics, reads=[*_RUNNING, "epsilon"])
 def batch_norm_weight(site: Site) -> Form:
     eps = site.saved("eps" if nodes.saves(site.node, "eps") else "epsilon")
-    products = channel_sums(site.saved("input"), site.grad, site.saved("running_mean"))[0]
-    return _channel_form(site, products * torch.rsqrt(site.saved("running_var") + eps))
+    statistics = site.saved("running_mean"), torch.rsqrt(site.saved("running_var") + eps)
+    mean, scale = (statistic.expand(site.output_shape[:2]) for statistic in statistics)
+    return _channel_form(site, channel_sums(site.saved("input"), site.grad, mean, scale)[0])
 
 
 def _outside_the_layer(site: Site) -> bool:
     return site.along(*range(len(site.output_shape) - len(site.shape)))
 
 
-@rule("NativeLayerNormBackward0", 1, when=_outside_the_layer, reads=["input", "result1", "result2"])
-def layer_norm_weight(site: Site) -> Form:
-    normalised = (site.saved("input") - site.saved("result1")).mul_(site.saved("result2"))
-    return summed(site, normalised.mul_(site.grad))
+def _layer_sums(site: Site) -> tuple[Tensor, Tensor]:
+    tensors = (site.saved("input"), site.grad, *map(site.saved, _STATISTICS))
+    layer = -len(site.shape)
+    rows = (site.by_sample(tensor).flatten(layer).unsqueeze(1).flatten(1, -2) for tensor in tensors)
+    return layer_sums(*rows)
 
 
-@rule("NativeLayerNormBackward0", 2, when=_outside_the_layer)
-def layer_norm_bias(site: Site) -> Form:
-    return summed(site, site.grad)
+@rule("NativeLayerNormBackward0", 1, when=_outside_the_layer, reads=["input", *_STATISTICS])
+@rule("NativeLayerNormBackward0", 2, when=_outside_the_layer, reads=["input", *_STATISTICS])
+def layer_norm(site: Site) -> Form:
+    return Dense(site.once(_layer_sums)[site.slot - 1].view(site.count, *site.shape))
 
 
 @rule("FusedRmsNormBackward0", 1, when=_outside_the_layer, reads=["input", "result1"])

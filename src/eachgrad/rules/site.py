@@ -104,6 +104,8 @@ class Site:
             )
         if self._layouts[self._output].owners is not None:
             return layout.by_sample(tensor, dim, self._owners(tensor.device), self.count)
+        if dim == 0 and tensor.shape[0] == self.count:  # The usual case, in one call.
+            return tensor.unsqueeze(1)
         turns: Tensor = tensor.unflatten(dim, (-1, self.count, self._axis[1]))
         return turns.movedim(dim + 1, 0).flatten(dim + 1, dim + 2)
 

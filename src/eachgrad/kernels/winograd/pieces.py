@@ -9,6 +9,7 @@ from typing import Any
 from eachgrad.kernels import vectors as v
 from eachgrad.kernels.compiling import routine
 from eachgrad.kernels.emitting import unrolled
+from eachgrad.kernels.products import interleave
 from eachgrad.kernels.winograd.layout import TILE, Image, Tiling
 from eachgrad.kernels.winograd.transforms import from_inputs, from_outputs, transform_square
 
@@ -23,19 +24,6 @@ def locate(tiling: Tiling, piece: int) -> Place:
     rows = min(tiling.piece_rows, tiling.rows - row)
     columns = min(tiling.piece_columns, tiling.columns - column)
     return plane // tiling.depth, plane % tiling.depth, TILE * row, TILE * column, rows, columns
-
-
-@unrolled
-def _interleave(source: Any, stride: Any, target: Any, channels: Any, columns: Any) -> None:
-    """Turn a vector of columns of each channel into a vector of channels of each column."""
-    lanes = range(source.lanes)
-    if channels is None:
-        rows = [v.load(source, stride * i) for i in lanes]
-    else:  # the count is not positive beyond the last channel
-        counts = [v.smaller(columns, (channels - i) * source.lanes) for i in lanes]
-        rows = [v.load_part(source, stride * i, counts[i]) for i in lanes]
-    for i, column in enumerate(v.transposed(rows)):
-        v.store(target, i * source.lanes, column)
 
 
 @routine
@@ -65,9 +53,9 @@ def _stage(
                 for column in range(first, last, lanes):
                     a, b = v.shifted(source, column), v.shifted(target, column * lanes)
                     if channels >= lanes and column + lanes <= image.width:
-                        _interleave(a, image.channel_stride, b, None, None)
+                        interleave(a, image.channel_stride, b, lanes, None, None)
                     else:
-                        _interleave(a, image.channel_stride, b, channels, last - column)
+                        interleave(a, image.channel_stride, b, lanes, channels, last - column)
         v.clear(target, done * lanes, right - done)
     return pitch
 
@@ -131,7 +119,7 @@ def transform_outputs(
 
 @unrolled
 def _separate(source: Any, target: Any, stride: Any, channels: Any, columns: Any) -> None:
-    """The inverse of `_interleave`."""
+    """The inverse of `interleave`."""
     lanes = source.lanes
     for i, row in enumerate(v.transposed([v.load(source, i * lanes) for i in range(lanes)])):
         if channels is None:
