@@ -1,0 +1,188 @@
+"""Reading ONNX files with suspicion, and writing them whole or not at all."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from eachgrad.errors import EachgradError, InvalidArgument
+from eachgrad.files import replacing
+
+StrPath = str | os.PathLike[str]
+
+# A protobuf message holds 2 GiB; this leaves room for the graph.
+_LARGEST_INLINE_WEIGHTS = 1536 * 2**20
+
+
+def summary(error: BaseException) -> str:
+    """The start of a library's message, on one line."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    text = " ".join(re.sub(r"\x1b\[[0-9;]*m", "", str(error)).split()) or type(error).__name__
+    return text[:600].rstrip(".")
+
+
+def load(path: Path) -> tuple[ir.Model, set[Path]]:
+    """Return the model, and the files that hold its external data, which is read on demand."""
+    proto = _parse(path)
+    data_files = {_data_file(tensor, path) for tensor in _external_tensors(proto)}
+    if proto.graph.sparse_initializer:
+        raise InvalidArgument(f"{path} has sparse initializers. Store them as dense tensors.")
+    try:
+        model = ir.from_proto(proto)
+    except Exception as error:
+        raise InvalidArgument(f"{path} is damaged: {summary(error)}. Export it again.") from error
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        ir.external_data.set_base_dir(graph, path.parent.absolute())
+    return model, data_files
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    if not path.is_file():
+        raise InvalidArgument(f"Cannot read {path}: there is no such file. Give an ONNX file.")
+    problem = (
+        f"{path} is not an ONNX model, or is truncated. "
+        "Check that it was copied in full, or export it again."
+    )
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError:
+        raise
+    except Exception as error:
+        raise InvalidArgument(problem) from error
+    # A file cut between two fields parses. The operator sets are written after the graph.
+    if not (proto.ir_version and proto.graph.output and proto.opset_import):
+        raise InvalidArgument(problem)
+    return proto
+
+
+def _external_tensors(message: Any) -> Iterator[onnx.TensorProto]:
+    """Search the whole message: tensors also sit in attributes, sub-graphs and functions."""
+    if isinstance(message, onnx.TensorProto):
+        if message.data_location == onnx.TensorProto.EXTERNAL:
+            yield message
+    elif not isinstance(message, onnx.ValueInfoProto):
+        for field, content in message.ListFields():
+            if field.message_type is not None:
+                for child in [content] if hasattr(content, "ListFields") else content:
+                    yield from _external_tensors(child)
+
+
+def _data_file(tensor: onnx.TensorProto, path: Path) -> Path:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location, folder = str(entries.get("location", "")), path.parent.resolve()
+    place = f"{path} keeps {tensor.name!r} in {location!r}"
+    try:
+        file = (folder / location).resolve()
+        end = int(entries.get("offset", 0)) + int(entries.get("length", 0))
+    except ValueError as error:
+        raise InvalidArgument(f"{place}, by a damaged reference. Export it again.") from error
+    if Path(location).is_absolute() or not file.is_relative_to(folder):
+        raise InvalidArgument(
+            f"{place}, which leads outside the model's folder, so it is not read. "
+            "Keep the data, not a link to it, beside the model, under a relative name."
+        )
+    if not file.is_file():
+        raise InvalidArgument(f"{place}, which is missing. Copy it into the model's folder.")
+    if file.stat().st_size < end:
+        raise InvalidArgument(f"{place}, which is truncated. Copy it again.")
+    return file
+
+
+def check_destination(path: Path) -> None:
+    """Raise now what would otherwise be raised after minutes of work."""
+
+    class Abandon(Exception):
+        pass
+
+    with suppress(Abandon), replacing(path):
+        raise Abandon
+
+
+@contextmanager
+def writing(
+    model: ir.Model,
+    path: Path,
+    *,
+    external_data: bool | None,
+    check_types: bool = True,
+    spare: frozenset[Path] = frozenset(),
+) -> Iterator[Path]:
+    """Yield a checked draft of the model, which takes the place of ``path`` after the block.
+
+    External data gets a name that is not in use, so the one rename of the model switches both
+    files. The replaced model's own data file is then deleted, unless it is in ``spare``.
+    """
+    size = sum(
+        value.const_value.nbytes
+        for graph in model.graphs()
+        for value in graph.initializers.values()
+        if value.const_value is not None
+    )
+    if size > _LARGEST_INLINE_WEIGHTS and external_data is False:
+        raise InvalidArgument(
+            f"Cannot write {path} as one file: its weights take {size / 2**30:.1f} GiB. "
+            "Allow external data."
+        )
+    with ExitStack() as undo, replacing(path) as draft:
+        obsolete = _own_data_files(path) - spare
+        data = draft.with_name(_unused_data_name(path))
+        try:
+            _save(model, draft, data if external_data or size > _LARGEST_INLINE_WEIGHTS else None)
+            onnx.checker.check_model(draft, full_check=check_types)
+        except OSError:
+            raise
+        except Exception as error:
+            raise EachgradError(
+                f"{path} was not written, because it would not be valid ONNX: {summary(error)}. "
+                "If the opset was lowered, choose a higher one; otherwise repair the source."
+            ) from error
+        yield draft
+        if data.exists() and data.stat().st_size:
+            with replacing(path.with_name(data.name)) as data_draft:
+                data.replace(data_draft)
+            undo.push(partial(_remove_after_failure, path.with_name(data.name)))
+    for file in obsolete:
+        file.unlink(missing_ok=True)
+
+
+def _remove_after_failure(data: Path, kind: type[BaseException] | None, *_: object) -> None:
+    # An interrupt may come after the model's rename, and then the data is needed.
+    if kind is not None and issubclass(kind, OSError):
+        data.unlink()
+
+
+def _save(model: ir.Model, path: Path, data: Path | None) -> None:
+    # Only initializers are written out again, so no attribute may point into the source's data.
+    for node in model.graph.all_nodes():
+        for name, attribute in list(node.attributes.items()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                (loaded,) = ir.external_data.convert_tensors_from_external([attribute.value])
+                node.attributes[name] = ir.AttrTensor(name, loaded)
+    if data is None:
+        ir.save(ir.external_data.load_to_model(model), path, format="protobuf")
+    else:
+        ir.save(model, path, format="protobuf", external_data=data.name)
+
+
+def _unused_data_name(path: Path) -> str:
+    numbered = (f"{path.name}.{number}.data" for number in itertools.count(1))
+    names = itertools.chain([f"{path.name}.data"], numbered)
+    return next(name for name in names if not os.path.lexists(path.with_name(name)))
+
+
+def _own_data_files(path: Path) -> set[Path]:
+    """The data files that the model at ``path`` refers to, and that are named after it."""
+    own_name = re.compile(rf"{re.escape(path.name)}(\.\d+)?\.data")
+    if any(own_name.fullmatch(file.name) for file in path.parent.iterdir()):
+        with suppress(InvalidArgument):
+            files = {_data_file(tensor, path) for tensor in _external_tensors(_parse(path))}
+            return {file for file in files if own_name.fullmatch(file.name)}
+    return set()

@@ -1,0 +1,1 @@
+"""From a PyTorch model to an ONNX graph with a marker for each GroupNorm."""

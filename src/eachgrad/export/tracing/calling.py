@@ -1,0 +1,153 @@
+"""Calling a model as ONNX does: named tensors in, named tensors out, and no state."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from eachgrad.errors import InvalidArgument
+from eachgrad.export.tracing.half import LARGEST, is_lost
+
+_HOLE = object()  # the place of a tensor among the arguments
+
+
+class FlatModel(nn.Module):
+    """The model as a function from a list of tensors to a tuple of them.
+
+    Arguments that are not tensors keep the example's values.
+    """
+
+    def __init__(self, model: nn.Module, example_inputs: Any) -> None:
+        super().__init__()
+        self.model, self.training = model, False
+        self._by_keyword = isinstance(example_inputs, Mapping)
+        arguments = _name_arguments(model, example_inputs)
+        paths, self._structure = pytree.tree_flatten_with_path(arguments)
+        self._constants = [_HOLE if isinstance(leaf, Tensor) else leaf for _, leaf in paths]
+        named = [(pytree.keystr(path), leaf) for path, leaf in paths if isinstance(leaf, Tensor)]
+        if not named:
+            raise InvalidArgument(
+                "example_inputs holds no tensor. Give a tensor, a tuple of the model's positional "
+                "arguments, or a dict of its keyword arguments."
+            )
+        self.input_names = _distinct([name for name, _ in named], taken=())
+        self.example = [leaf for _, leaf in named]
+
+    def run(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+        """The model's output tensors, under names that no input has."""
+        given = iter(tensors)
+        leaves = [next(given) if leaf is _HOLE else leaf for leaf in self._constants]
+        arguments = pytree.tree_unflatten(leaves, self._structure)
+        result = self.model(**arguments) if self._by_keyword else self.model(*arguments.values())
+        outputs = list(_tensors(result, ""))
+        if not outputs:
+            raise InvalidArgument(
+                f"The model returns a {type(result).__name__} in which no tensor was found. "
+                "Return tensors, or tuples, lists, dicts or dataclasses of them."
+            )
+        names = [re.sub(r"^(?=_\d|$)", "output", path) for path, _ in outputs]
+        tensors = [tensor for _, tensor in outputs]
+        return dict(zip(_distinct(names, taken=self.input_names), tensors, strict=True))
+
+    def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(self.run(tensors).values())
+
+
+def _name_arguments(model: nn.Module, example_inputs: Any) -> dict[str, Any]:
+    if isinstance(example_inputs, Mapping):
+        return dict(example_inputs)
+    given = example_inputs if isinstance(example_inputs, tuple | list) else (example_inputs,)
+    try:
+        parameters = list(inspect.signature(model.forward).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return {names[i] if i < len(names) else f"input_{i}": value for i, value in enumerate(given)}
+
+
+def _tensors(result: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+    items: Any = ()
+    if isinstance(result, Tensor):
+        yield path, result
+    elif isinstance(result, Mapping):
+        items = result.items()
+    elif dataclasses.is_dataclass(result):
+        items = [(field.name, getattr(result, field.name)) for field in dataclasses.fields(result)]
+    elif isinstance(result, tuple | list):
+        items = zip(getattr(result, "_fields", range(len(result))), result, strict=True)
+    for key, item in items:
+        yield from _tensors(item, f"{path}_{key}")
+
+
+def _distinct(paths: Sequence[str], taken: Sequence[str]) -> list[str]:
+    names: list[str] = []
+    for path in paths:
+        name = re.sub(r"[\W_]+", "_", path).strip("_") or "value"
+        if name in taken:
+            name = f"output_{name}"
+        while name in names or name in taken:
+            name += "_"
+        names.append(name)
+    return names
+
+
+def on_cpu(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """A copy that the model may overwrite, in ``dtype`` if it holds floating-point numbers."""
+    dtype = dtype if tensor.is_floating_point() else None
+    return tensor.detach().to("cpu", dtype, copy=True)
+
+
+@contextmanager
+def standing_in(model: nn.Module, dtype: torch.dtype | None) -> Iterator[None]:
+    """Put the model in eval mode, with copies of its tensors on the CPU in ``dtype``.
+
+    Afterwards each module has exactly the attributes that it had, and torch its random state.
+    Unlike a deep copy, this works for every model, and keeps hooks and closures pointing at it.
+    """
+    saved = {module: dict(vars(module)) for module in model.modules()}
+    copies: dict[int, Tensor] = {}  # Tied tensors stay tied.
+
+    def copy(name: str, value: Any) -> Any:
+        if isinstance(value, Tensor) and id(value) not in copies:
+            copies[id(value)] = _copy(name, value, dtype)
+        return copies[id(value)] if isinstance(value, Tensor) else value
+
+    try:
+        for prefix, module in model.named_modules():
+            state, dot = vars(module), "." if prefix else ""
+            state.update({key: copy(prefix + dot + key, value) for key, value in state.items()})
+            for kind in ("_parameters", "_buffers"):
+                state[kind] = {k: copy(prefix + dot + k, v) for k, v in state[kind].items()}
+            state["training"] = False
+            if isinstance(module, nn.RNNBase):
+                module._init_flat_weights()
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            yield
+    finally:
+        for module, state in saved.items():
+            vars(module).clear()
+            vars(module).update(state)
+
+
+def _copy(name: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise InvalidArgument(f"{name} has no values yet. Load or run the model before exporting.")
+    result = on_cpu(tensor, dtype)
+    if result.dtype == torch.float16 and tensor.dtype != torch.float16 and tensor.numel():
+        if tensor.ndim == 0 and is_lost(tensor.item()):
+            # Like a Python number, it promotes nothing, and is applied in float32.
+            result = on_cpu(tensor, torch.float32)
+        elif (tensor.isfinite() & (tensor > LARGEST)).any():  # A mask may fall to -inf.
+            raise InvalidArgument(f"{name} overflows float16. Rescale it, or export in float32.")
+        elif tensor.numel() == 1 and tensor.item() and not result.item():
+            raise InvalidArgument(
+                f"{name} is {tensor.item():.3g}, which is zero in float16. "
+                "Make it a Python number or a tensor of shape [], or export in float32."
+            )
+    return nn.Parameter(result, False) if isinstance(tensor, nn.Parameter) else result

@@ -1,0 +1,101 @@
+"""From a captured program to a tidy ONNX graph."""
+
+import ast
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import onnxscript
+import torch
+from onnx_ir.passes import common as passes
+from torch.export import ExportedProgram
+
+from eachgrad.errors import EachgradError
+from eachgrad.export.editing import Names, Splice, attribute, is_op, operand
+from eachgrad.export.forms import PYTORCH
+from eachgrad.export.storage import summary
+from eachgrad.export.tracing.tidying import tidy
+
+LOWEST_TRANSLATED_OPSET = 18
+
+
+def translate(
+    program: ExportedProgram, opset: int, input_names: Sequence[str], output_names: Sequence[str]
+) -> ir.Model:
+    """Return the program in opset 18 or ``opset``, with a marker for each GroupNorm."""
+    try:
+        exported = torch.onnx.export(
+            program,
+            dynamo=True,
+            opset_version=max(opset, LOWEST_TRANSLATED_OPSET),
+            optimize=False,
+            verbose=False,
+            custom_translation_table={torch.ops.aten.group_norm.default: _group_norm},
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise EachgradError(
+            f"PyTorch cannot translate the model to ONNX: {summary(error)}. "
+            "Write that operation with others, or try a later opset."
+        ) from error
+    assert exported is not None
+    model = exported.model
+    passes.InlinePass()(model)
+    _mark_group_norms(model)
+    tidy(model)
+    _rename(model, input_names, output_names)
+    return model
+
+
+def _group_norm(
+    input: Any,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Any:
+    # A placeholder at any opset, until it is marked. The input stands in for what is missing.
+    scale, bias = (input if value is None else value for value in (weight, bias))
+    return onnxscript.opset21.GroupNormalization(
+        input, scale, bias, epsilon=eps, num_groups=num_groups
+    )
+
+
+def _mark_group_norms(model: ir.Model) -> None:
+    names = Names(model)
+    for node in [n for n in model.graph.all_nodes() if is_op(n, "GroupNormalization")]:
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        layer = scopes[-2].partition(".")[2] if len(scopes) > 1 else None
+        splice, dtype = Splice(node, names, layer or "norm"), node.outputs[0].dtype
+        assert dtype is not None
+        x, scale, bias = (operand(node, index) for index in range(3))
+        marked = splice.marker(
+            x,
+            None if scale is x else splice.cast(scale, dtype),
+            None if bias is x else splice.cast(bias, dtype),
+            groups=attribute(node, "num_groups"),
+            epsilon=attribute(node, "epsilon"),
+            dtype=dtype,
+            found=PYTORCH,
+        )
+        splice.replace(node.outputs[0], marked)
+    passes.RemoveUnusedNodesPass()(model)
+
+
+def _rename(model: ir.Model, input_names: Sequence[str], output_names: Sequence[str]) -> None:
+    graph = model.graph
+    if len(graph.outputs) != len(output_names):
+        raise EachgradError(
+            "The model changes an input or a buffer in place, and an ONNX graph has no state. "
+            "Clone the tensor first, or return its new value."
+        )
+    reserved = {*input_names, *output_names, *graph.initializers}
+    for value in list(graph.initializers.values()):
+        short = str(value.name).removeprefix("model.")  # as the user's model calls it
+        if short not in reserved:
+            value.name = short
+    for value, name in zip(
+        (*graph.inputs, *graph.outputs), (*input_names, *output_names), strict=True
+    ):
+        value.name = name
+    passes.NameFixPass()(model)

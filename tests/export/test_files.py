@@ -1,0 +1,200 @@
+"""Damaged files and external data, and the command line."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from eachgrad import EachgradError, InvalidArgument, export
+from eachgrad.cli import main
+from eachgrad.export.forms import TARGETS
+from tests.export.graphs import Norm, instance_form, save
+from tests.export.runtimes import error, onnx_runtime
+
+NORM = Norm(groups=4, channels=512, spatial=(3,))
+
+
+def with_external_data(folder, model=None):
+    folder.mkdir(exist_ok=True)
+    path = folder / "in.onnx"
+    options = {"location": "weights.bin", "size_threshold": 0, "convert_attribute": True}
+    onnx.save(model or instance_form(NORM), path, save_as_external_data=True, **options)
+    return path
+
+
+def relocate(path, location):
+    model = onnx.load(path, load_external_data=False)
+    for tensor in model.graph.initializer:
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = location
+    path.write_bytes(model.SerializeToString())
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def assert_works(path):
+    x = NORM.inputs()[0]
+    assert error(onnx_runtime(path)(x)[0], NORM.expected(x)) < 1e-5
+
+
+def test_a_file_cut_anywhere_is_refused(tmp_path):
+    whole, source = instance_form(Norm()).SerializeToString(), tmp_path / "in.onnx"
+    destination = tmp_path / "out.onnx"
+    destination.write_text("kept")
+    for length in range(len(whole)):
+        source.write_bytes(whole[:length])
+        with pytest.raises(InvalidArgument, match="not an ONNX model, or is truncated"):
+            export.convert(source, destination)
+    assert destination.read_text() == "kept"
+    assert names_in(tmp_path) == ["in.onnx", "out.onnx"]
+
+
+def test_a_damaged_file_gives_a_valid_model_or_a_clear_error(tmp_path):
+    whole, generator = instance_form(Norm()).SerializeToString(), np.random.default_rng(0)
+    source, destination = tmp_path / "in.onnx", tmp_path / "out.onnx"
+    for place in generator.integers(len(whole), size=150):
+        source.write_bytes(whole[:place] + generator.bytes(1) + whole[place + 1 :])
+        with contextlib.suppress(EachgradError):
+            onnx.checker.check_model(export.convert(source, destination).path)
+    assert names_in(tmp_path) == ["in.onnx", "out.onnx"]
+
+
+@pytest.mark.parametrize("content", [b"PK\x03\x04 a checkpoint", b"{}", b"version https://git-lfs"])
+def test_other_files_are_refused(content, tmp_path):
+    (tmp_path / "model.json").write_bytes(content)
+    with pytest.raises(InvalidArgument, match=r"model\.json is not an ONNX model"):
+        export.inspect(tmp_path / "model.json")
+
+
+def test_external_data_moves_with_the_model(tmp_path):
+    source = with_external_data(tmp_path / "from")
+    (tmp_path / "to").mkdir()
+    report = export.convert(source, tmp_path / "to" / "out.onnx")
+    inline = export.convert(source, tmp_path / "inline.onnx", external_data=False)
+    (source.parent / "weights.bin").unlink()
+    assert names_in(tmp_path / "to") == ["out.onnx", "out.onnx.data"]
+    assert names_in(tmp_path) == ["from", "inline.onnx", "to"]
+    assert report.forms == {"GroupNormalization": 1}
+    assert_works(report.path)
+    assert_works(inline.path)
+
+
+def test_external_data_in_an_attribute_is_carried_over(tmp_path):
+    model = instance_form(NORM)
+    model.graph.node[-1].output[0] = "z"
+    zero = onnx.numpy_helper.from_array(np.zeros((512, 1), np.float32), "zero")
+    model.graph.node.append(onnx.helper.make_node("Constant", [], ["zero"], value=zero))
+    model.graph.node.append(onnx.helper.make_node("Sub", ["z", "zero"], ["y"]))
+    source = with_external_data(tmp_path / "from", model)
+    assert_works(export.convert(source, tmp_path / "out.onnx").path)
+
+
+def test_converting_in_place_leaves_one_data_file(tmp_path):
+    path = save(instance_form(NORM), tmp_path / "model.onnx")
+    for target in ("onnx", "onnxruntime", "tensorrt"):
+        export.convert(path, path, target=target, external_data=True)
+        assert len(names_in(tmp_path)) == 2
+        assert_works(path)
+
+
+def test_a_failure_before_the_last_rename_keeps_the_old_model_and_its_data(tmp_path, monkeypatch):
+    path = tmp_path / "model.onnx"
+    export.convert(save(instance_form(NORM), path), path, external_data=True)
+    other = save(instance_form(Norm(channels=1024, groups=2)), tmp_path / "other.onnx")
+    replace = type(path).replace
+
+    def fail_on_the_model(self, target):
+        if target == path:
+            raise OSError("disk full")
+        return replace(self, target)
+
+    monkeypatch.setattr(type(path), "replace", fail_on_the_model)
+    with pytest.raises(OSError, match="disk full"):
+        export.convert(other, path, external_data=True)
+    assert names_in(tmp_path) == ["model.onnx", "model.onnx.data", "other.onnx"]
+    assert_works(path)
+
+
+@pytest.mark.parametrize("way", ["parent", "absolute", "link"])
+def test_data_outside_the_models_folder_is_not_read(way, tmp_path):
+    source = with_external_data(tmp_path / "model")
+    outside = (source.parent / "weights.bin").rename(tmp_path / "outside.bin")
+    if way == "link":
+        (source.parent / "weights.bin").symlink_to(outside)
+    else:
+        relocate(source, "../outside.bin" if way == "parent" else str(outside))
+    with pytest.raises(InvalidArgument, match="outside the model's folder"):
+        export.convert(source, tmp_path / "out.onnx")
+    assert names_in(tmp_path) == ["model", "outside.bin"]
+
+
+def test_missing_or_short_data_is_named(tmp_path):
+    source = with_external_data(tmp_path)
+    os.truncate(tmp_path / "weights.bin", 100)
+    with pytest.raises(InvalidArgument, match=r"'weights\.bin', which is truncated"):
+        export.inspect(source)
+    (tmp_path / "weights.bin").unlink()
+    with pytest.raises(InvalidArgument, match=r"'weights\.bin', which is missing"):
+        export.inspect(source)
+
+
+@pytest.mark.parametrize("opset", [13, 18])
+def test_names_and_metadata_are_kept(opset, tmp_path):
+    model = instance_form(NORM, opset)
+    model.doc_string = "About"
+    onnx.helper.set_model_props(model, {"licence": "CC0"})
+    source = save(model, tmp_path / "in.onnx")
+    before, after = export.inspect(source), export.convert(source, tmp_path / "out.onnx")
+    assert (after.inputs, after.outputs) == (before.inputs, before.outputs)
+    result = onnx.load(after.path)
+    assert (result.doc_string, result.metadata_props) == ("About", model.metadata_props)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_commands_convert_and_inspect(target, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save(instance_form(NORM), "in.onnx")
+    assert main(["onnx", "convert", "in.onnx", "out.onnx", "--target", target, "--opset=22"]) == 0
+    form = "centred instance norm" if target == "onnxruntime" else "GroupNormalization"
+    assert f"1 x instance norm -> {form}" in capsys.readouterr().out
+    assert_works("out.onnx")
+
+    assert main(["onnx", "inspect", "out.onnx", "--layers"]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert printed.startswith("out.onnx: opset 22 input x: float32 [N, 512, D]")
+    assert f"4 512 0.00098 {form}" in printed
+
+
+@pytest.mark.parametrize(
+    ("source", "destination", "message"),
+    [
+        ("absent.onnx", "out.onnx", "no such file"),
+        (".", "out.onnx", "no such file"),
+        ("in.onnx", "absent/out.onnx", "its folder does not exist"),
+        ("in.onnx", ".", "it is a folder"),
+    ],
+)
+def test_the_command_reports_bad_paths(source, destination, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save(instance_form(NORM), "in.onnx")
+    assert main(["onnx", "convert", source, destination]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_help_loads_no_onnx_library():
+    code = (
+        "import atexit, sys; from eachgrad.cli import main;"
+        "atexit.register(lambda: print([m for m in sys.modules if m.startswith('onnx')]));"
+        "main(['onnx', 'convert', '--help'])"
+    )
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert all(target in printed for target in TARGETS)
+    assert printed.endswith("[]\n")

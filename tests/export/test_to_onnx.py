@@ -1,0 +1,310 @@
+"""Exporting small models: forms, sizes, names, precision, and refusals."""
+
+import copy
+import dataclasses
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import eachgrad as eg
+from eachgrad import EachgradError, InvalidArgument
+from eachgrad.export import to_onnx
+from tests.export.runtimes import RUNTIMES, error, onnx_runtime, operators, reference
+from tests.export.tensorrt_limits import violations
+
+
+class Apply(nn.Module):
+    """A module from a function of the module and one input."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+class EveryNorm(nn.Module):
+    """Ranks 5 to 2; stock, eachgrad's and functional; with both parameters, one and none."""
+
+    def __init__(self):
+        super().__init__()
+        self.volume = nn.GroupNorm(2, 8)
+        self.image = eg.nn.GroupNorm(8, 8, activation="silu")
+        self.single = nn.GroupNorm(1, 8)
+        self.plain = nn.GroupNorm(4, 8, affine=False, eps=1e-2)
+        self.gain = nn.Parameter(torch.empty(8))
+        self.vector = nn.GroupNorm(2, 8)
+        for parameter in self.parameters():
+            nn.init.normal_(parameter, 1, 0.5)
+
+    def forward(self, volume):
+        image = self.single(self.image(self.volume(volume)[:, :, 0]))
+        sequence = F.group_norm(self.plain(image.flatten(2)), 2, self.gain)
+        return sequence, self.vector(volume[:, :, 0, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("target", "opset", "dtype", "forms"),
+    [
+        ("onnx", None, torch.float32, {"GroupNormalization": 6}),
+        ("openvino", 17, torch.float16, {"instance norm": 6}),
+        ("onnxruntime", 23, torch.float32, {"centred instance norm": 6}),
+        ("tensorrt", None, torch.float16, {"GroupNormalization": 4, "instance norm": 2}),
+    ],
+)
+def test_each_layer_takes_its_targets_form(target, opset, dtype, forms, tmp_path):
+    model, path = EveryNorm(), tmp_path / "model.onnx"
+    report = to_onnx(
+        model, torch.randn(1, 8, 2, 3, 4), path, target=target, opset=opset, dtype=dtype
+    )
+    assert report.forms == forms
+    assert report.opset == onnx.load(path).opset_import[0].version == (opset or 21)
+    counts = operators(path)
+    assert counts["GroupNormalization"] == forms.get("GroupNormalization", 0)
+    assert counts["GroupNormalization"] + counts["InstanceNormalization"] == 6
+    assert [layer.name for layer in report.layers][:4] == ["volume", "image", "single", "plain"]
+    assert report.inputs[0].shape == ("batch", 8, "depth", "height", "width")
+    assert [c.shapes for c in report.comparisons] == [((1, 8, 2, 3, 4),), ((3, 8, 4, 6, 8),)]
+    tolerance = 1e-2 if dtype == torch.float16 else 1e-4
+    assert 0 < report.error < tolerance
+    if target == "tensorrt":
+        assert violations(path) == []
+
+    x = torch.randn(5, 8, 1, 7, 2).to(dtype)
+    for runtime in RUNTIMES.values():
+        for result, expected in zip(runtime(path)(x), model(x.float()), strict=True):
+            assert result.dtype == x.numpy().dtype
+            assert error(result, expected.detach()) < tolerance
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv1d(2, 4, 1), nn.BatchNorm1d(4), nn.Dropout())
+        self.body[0].bias.requires_grad = False
+        self.body[0].eval()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return self.body(x.relu_())
+
+
+def test_the_model_its_inputs_and_the_random_state_are_left_unchanged(tmp_path):
+    model, x = Stateful(), torch.randn(2, 2, 5)
+    before, original_x, random_state = copy.deepcopy(model), x.clone(), torch.get_rng_state()
+    tensors = [*model.parameters(), *model.buffers()]
+    report = to_onnx(model, x, tmp_path / "model.onnx", dtype=torch.float16, external_data=True)
+
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert torch.equal(x, original_x)
+    assert all(
+        a is b for a, b in zip(tensors, [*model.parameters(), *model.buffers()], strict=True)
+    )
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+    assert [m.training for m in model.modules()] == [m.training for m in before.modules()]
+    assert [p.requires_grad for p in model.parameters()] == [True, False, True, True]
+    assert model.calls == 0
+    assert error(onnx_runtime(report.path)(x.half())[0], before.eval()(x).detach()) < 3e-3
+    assert __file__.encode() not in report.path.read_bytes()
+
+
+@dataclasses.dataclass
+class Result:
+    sample: torch.Tensor
+    missing: None
+    extras: dict
+
+
+class Named(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(9, 3)
+
+    def forward(self, tokens, sample, extras, scale=1.0, unused=None):
+        mixed = self.embed(tokens).sum(1) * scale + sample * extras["gain"]
+        return Result(mixed, None, {"best": mixed.argmax(1)})
+
+
+def test_inputs_keep_their_order_and_get_readable_names(tmp_path):
+    inputs = {
+        "sample": torch.randn(2, 3),
+        "scale": 0.5,
+        "unused": torch.zeros(()),
+        "extras": {"gain": torch.randn(1, 3)},
+        "tokens": torch.randint(9, (2, 5)),
+    }
+    report = to_onnx(Named(), inputs, tmp_path / "model.onnx")
+    assert [str(port) for port in report.inputs + report.outputs] == [
+        "sample: float32 [batch, 3]",
+        "unused: float32 []",
+        "extras_gain: float32 [1, 3]",
+        "tokens: int64 [batch, length]",
+        "output_sample: float32 [batch, 3]",
+        "extras_best: int64 [batch]",
+    ]
+    assert "compared   error" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "shape"),
+    [
+        (False, (1, 2, 4, 1)),
+        ("batch", ("batch", 2, 4, 1)),
+        ({"input": {-1: "time"}}, (1, 2, 4, "time")),
+    ],
+    ids=["static", "batch", "chosen"],
+)
+def test_users_choose_the_dynamic_sizes(dynamic, shape, tmp_path):
+    report = to_onnx(
+        nn.GroupNorm(1, 2), torch.randn(1, 2, 4, 1), tmp_path / "m.onnx", dynamic=dynamic
+    )
+    assert report.inputs[0].shape == report.outputs[0].shape == shape
+    assert len(report.comparisons) == 1 + bool(dynamic)
+
+
+def test_a_batch_that_the_model_fixes_is_reported(tmp_path):
+    model, path = Apply(lambda _, x: x.view(len(x), -1) * 2), tmp_path / "model.onnx"
+    with pytest.warns(UserWarning, match="fixes axis 0 of x at 1"):
+        report = to_onnx(model, torch.randn(1, 2, 3, 3), path)
+    assert report.inputs[0].shape == (1, 2, "height", "width")
+    with pytest.raises(EachgradError, match="fixes axis 0 of x at 2, so it cannot be dynamic"):
+        to_onnx(model, torch.randn(2, 2), path, dynamic={"x": [0]})
+
+
+def statistics(self, x):
+    variance, mean = torch.var_mean(x, 1, keepdim=True)
+    return (
+        x * (x.square().mean(1, keepdim=True) + 1e-8).rsqrt(),
+        x * (1e-8 + F.linear(x * x, self.weight**2)).rsqrt(),
+        x / x.pow(2).sum(1, keepdim=True).add_(1e-8).sqrt_(),
+        (x - mean) / (variance + self.epsilon).sqrt(),
+        F.normalize(x),
+        (x.abs() + 1e-9).log(),
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_small_epsilons_and_large_squares_survive_in_users_code(dtype, tmp_path):
+    model = Apply(statistics, weight=nn.Parameter(torch.randn(4, 4)), epsilon=torch.tensor(1e-9))
+    path = to_onnx(model, torch.randn(2, 4), tmp_path / "model.onnx", dtype=dtype).path
+    for runtime in (reference, *RUNTIMES.values()):
+        run = runtime(path)
+        for size in (0, 1e-4, 3000):
+            x = (size * torch.randn(3, 4)).to(dtype)
+            for result, expected in zip(run(x), model(x.float()), strict=True):
+                assert error(result, expected.detach()) < 2e-3
+
+
+def test_derived_weights_are_computed_once_and_stored_in_float16(tmp_path):
+    model = nn.Sequential(eg.nn.WSConv2d(32, 64, 3), nn.GroupNorm(4, 64))
+    report = to_onnx(model, torch.randn(1, 32, 5, 5), tmp_path / "model.onnx", dtype=torch.float16)
+    assert operators(report.path) == {"Conv": 1, "GroupNormalization": 1}
+    types = {tensor.data_type for tensor in onnx.load(report.path).graph.initializer}
+    assert types == {onnx.TensorProto.FLOAT16}
+
+
+def test_a_float16_attention_projection_is_compared(tmp_path):
+    """One of ONNX Runtime's optimisers ends the process on this graph."""
+    model = Apply(lambda self, x: self.project(x.transpose(0, 1)), project=nn.Linear(8, 24))
+    assert to_onnx(model, torch.randn(2, 7, 8), tmp_path / "m.onnx", dtype=torch.half).error < 2e-3
+
+
+def by_groups(self, x):
+    weight = self.weight * x.mean((2, 3))[:, None, :, None, None]
+    y = F.conv2d(x.reshape(1, -1, *x.shape[2:]), weight.flatten(0, 1), groups=x.shape[0])
+    return y.reshape(x.shape[0], -1, *y.shape[2:])
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_group_for_each_sample_points_to_modulated_conv(batch, tmp_path):
+    model = nn.Sequential(Apply(by_groups, weight=nn.Parameter(torch.randn(5, 4, 3, 3))))
+    with pytest.raises(EachgradError, match=r"^0 runs a convolution.*modulated_conv"):
+        to_onnx(model, torch.randn(batch, 4, 6, 6), tmp_path / "model.onnx")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_group_for_each_sample_exports_at_a_fixed_size(tmp_path):
+    model = Apply(by_groups, weight=nn.Parameter(torch.randn(5, 4, 3, 3)))
+    assert to_onnx(model, torch.randn(2, 4, 6, 6), tmp_path / "m.onnx", dynamic=False).error < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (
+            lambda _, x: x * 2 if x.shape[2] > 10 else x + 0.5,
+            r"at x \[3, 2, 16, 16\], output differs",
+        ),
+        (lambda _, x: x * (np.nan if torch.compiler.is_exporting() else 2), "differs .* by inf"),
+        (lambda _, x: x * 2 if x.sum() > 0 else x, "cannot capture Apply.*torch.where"),
+        (lambda _, x: x.cummax(1)[0].digamma(), "cannot translate"),
+    ],
+    ids=["branch on a size", "different when traced", "branch on a value", "unknown operation"],
+)
+def test_a_file_that_would_be_wrong_is_not_written(function, message, tmp_path):
+    path = tmp_path / "model.onnx"
+    path.write_text("kept")
+    model = Apply(function, weight=nn.Parameter(torch.ones(1)))
+    weight = model.weight
+    with pytest.raises(EachgradError, match=message):
+        to_onnx(model, torch.randn(1, 2, 8, 8), path)
+    assert path.read_text() == "kept"
+    assert list(tmp_path.iterdir()) == [path]
+    assert model.training
+    assert model.weight is weight
+
+
+def test_a_right_file_is_not_blamed_for_the_runtimes_rounding(tmp_path):
+    with pytest.warns(UserWarning, match="target='onnxruntime'"):
+        report = to_onnx(nn.GroupNorm(2, 4), torch.randn(2, 4, 16, 16) + 1e3, tmp_path / "m.onnx")
+    assert operators(report.path) == {"GroupNormalization": 1}
+    assert report.error < 1e-3
+    assert list(tmp_path.iterdir()) == [report.path]
+
+
+def test_a_random_model_is_compared_by_shape(tmp_path):
+    model = Apply(lambda _, x: x + torch.randn_like(x))
+    report = to_onnx(model, torch.randn(2, 3), tmp_path / "model.onnx")
+    assert report.error is None
+    assert len(report.comparisons) == 2
+    assert "random numbers" in report.notes[0]
+
+
+def scaled_by(value):
+    return Apply(lambda self, x: x * self.factor, factor=nn.Parameter(torch.tensor([value])))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": "model.pt"}, "Give a torch.nn.Module"),
+        ({"model": nn.LazyLinear(2)}, "weight has no values yet"),
+        ({"model": scaled_by(1e5), "dtype": torch.float16}, "factor overflows float16"),
+        ({"model": scaled_by(1e-9), "dtype": torch.float16}, "factor is 1e-09, which is zero"),
+        ({"model": Apply(lambda _, x: "text")}, "returns a str"),
+        ({"example_inputs": np.ones((2, 3))}, "holds no tensor"),
+        ({"example_inputs": torch.ones(2, 5)}, r"fails on example_inputs \(input .*\[2, 5\]"),
+        ({"path": "absent/model.onnx"}, "folder does not exist"),
+        ({"target": "coreml"}, "Unknown target"),
+        ({"opset": 16}, "opset 16"),
+        ({"dtype": torch.int8}, "Give torch.float16"),
+        ({"tolerance": float("nan")}, "tolerance cannot be"),
+        ({"dynamic": "all"}, "dynamic cannot be"),
+        ({"dynamic": {"x": [0]}}, "The inputs are input"),
+        ({"dynamic": {"input": [2]}}, r"its shape is \[2, 3\]"),
+    ],
+)
+def test_bad_arguments_are_refused(changes, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    arguments = {"model": nn.Linear(3, 2), "example_inputs": torch.ones(2, 3), "path": "model.onnx"}
+    with pytest.raises(InvalidArgument, match=message):
+        to_onnx(**arguments | changes)
+    assert list(tmp_path.iterdir()) == []
