@@ -187,7 +187,12 @@ def main() -> None:
         f"Private step    {ratio:.2f} times a plain PyTorch step",
         f"Picture         {picture}",
         sep="\n",
+        end="\n\n",
+        flush=True,
     )
+    tiles = mri_tiles.cut(test.images)
+    example = tiles[len(tiles) // 2][None]
+    print(eg.export.to_onnx(model, example, arguments.output / "private_unet.onnx"))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Whole models in real runtimes. Tracing is slow, so each is as small as it can be."""
 
 import warnings
+from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -53,6 +55,16 @@ def assert_ships(model, draw, dtype, folder):
             assert result.dtype == inputs[0].numpy().dtype
             assert error(result, getattr(expected, "sample", expected).detach()) < TOLERANCES[dtype]
     return report
+
+
+def images(batch, height, width):
+    return (torch.randn(batch, 1, height, width),)
+
+
+@both_precisions
+def test_the_demos_unet(dtype, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    assert_ships(with_random_norms(import_module("private_unet").UNet()), images, dtype, tmp_path)
 
 
 def diffusers_unet():

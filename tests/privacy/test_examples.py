@@ -72,6 +72,8 @@ def test_the_demo_on_a_volume_given_by_flags(run, tmp_path):
     assert float(re.search(r"not private: ([\d.]+)", out)[1]) > 0.99
     assert 7.9 < float(re.search(r"ε = ([\d.]+)", out)[1]) <= 8
     assert (tmp_path / "outputs" / "private_unet.png").read_bytes().startswith(b"\x89PNG")
+    assert "10 x group_norm -> GroupNormalization" in out
+    assert (tmp_path / "outputs" / "private_unet.onnx").exists()
 
 
 @pytest.mark.parametrize(

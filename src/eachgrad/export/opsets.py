@@ -23,7 +23,7 @@ from eachgrad.export.editing import (
 )
 from eachgrad.export.facts import Facts
 from eachgrad.export.inference import infer_types, without_weights
-from eachgrad.export.storage import summary
+from eachgrad.export.storage import locate_external_data, summary
 
 _EXPANSION_DOMAIN = "eachgrad.expanded"
 _ONNXSCRIPT_OPSETS = range(18, 26)
@@ -86,6 +86,7 @@ def _move_up_with_onnx(model: ir.Model, opset: int) -> None:
         output.shape = original.shape or output.shape
     graph.metadata_props.update(old.metadata_props)
     model.graph = graph
+    locate_external_data(model)
 
 
 def _move_down(model: ir.Model, opset: int) -> None:

@@ -39,9 +39,15 @@ def load(path: Path) -> tuple[ir.Model, set[Path]]:
         model = ir.from_proto(proto)
     except Exception as error:
         raise InvalidArgument(f"{path} is damaged: {summary(error)}. Export it again.") from error
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        ir.external_data.set_base_dir(graph, path.parent.absolute())
+    model.meta["folder"] = path.parent.absolute()
+    locate_external_data(model)
     return model, data_files
+
+
+def locate_external_data(model: ir.Model) -> None:
+    """Tell external tensors their folder, which they forget in a protobuf."""
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        ir.external_data.set_base_dir(graph, model.meta.get("folder", ""))
 
 
 def _parse(path: Path) -> onnx.ModelProto:
