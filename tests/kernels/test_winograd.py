@@ -1,3 +1,4 @@
+import itertools
 from contextlib import contextmanager
 from unittest import mock
 
@@ -42,6 +43,7 @@ def always_winograd(threads=1, tiles=32):
         mock.patch.multiple(launch, _LEAST_FILLED=0, _FEW_TILES=tiles, _MANY_TILES=2 * tiles),
         mock.patch.object(launch, "_RUN", 16),
         mock.patch.object(launch, "scratch", scratch),
+        mock.patch.object(launch, "_MOST_ENERGY", 1e12),  # so that no stock kernel hides a fault
         mock.patch.object(convolution, "_gram_is_cheaper", return_value=False),
         mock.patch.object(torch, "get_num_threads", return_value=threads),
         mock.patch("eachgrad.kernels.threads._openmp_parallel", return_value=None),
@@ -84,6 +86,17 @@ def test_long_sums_stay_accurate_on_inputs_with_a_mean(shape):
     x, g, geometry = problem(*shape)
     check_every_quantity(x.relu() + 1, g, geometry)
     check_input_grads(x, g, geometry)
+
+
+@pytest.mark.parametrize("size", [(6, 6), (20, 20)])
+@pytest.mark.parametrize("height", [1e1, 1e2, 3e2, 1e3, 1e4, 1e8, 1e25])
+def test_a_huge_pixel_that_meets_only_zeros_leaves_no_error(size, height):
+    """As before a saturated activation. An error here would also escape the clipping bound."""
+    for row, column in itertools.product(range(1, 5), repeat=2):
+        x, g, geometry = problem(3, 32, 32, size)
+        x[1, :, row, column] *= height
+        g[1, :, row - 1 : row + 2, column - 1 : column + 2] = 0
+        check_every_quantity(x, g, geometry)
 
 
 def test_x_may_be_larger_than_the_output_reads():

@@ -173,7 +173,7 @@ def input_gradients(
             place, target = locate(tiling, piece), v.shifted(transformed, tiles * lanes)
             for tap in range(work.depth):
                 for channel in range(0, work.output_vectors * lanes, lanes):
-                    transform_inputs(g, g_image, tiling, place, channel, tap, stage, target)
+                    transform_inputs(g, g_image, tiling, place, channel, tap, stage, target, None)
                     target = v.shifted(target, tiling.vector_stride)
             tiles += place[4] * place[5]
         for panel in range(first_panel, last_panel):

@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
+from eachgrad.kernels import stock_convolution as stock
 from eachgrad.kernels.geometry import Geometry
 from eachgrad.kernels.switch import vector_lanes
 from eachgrad.kernels.threads import parts_for, scratch
@@ -32,6 +36,18 @@ _RUN = 64  # outputs of a weight that is transformed as it is needed, for that s
 # Multiplications that take as long as transforming one channel's tile, and one result.
 _PER_TILE, _PER_RESULT = 600, 250
 _LEAST_FILLED = 1 / 40
+# The transforms mix a tile's pixels, so a huge one that meets only zeros leaves an error where the
+# direct method has none. The error is about 1e-6 of the root of the sum of |x|^2 |g|^2 over tiles.
+# That sum is usually four times the squared norm; beyond this many times, stock kernels take over.
+_MOST_ENERGY = 64**2
+
+
+class _Report(NamedTuple):
+    """What the weight kernel found for each group."""
+
+    norms: NDArray[np.float64]  # squared
+    masked_norms: NDArray[np.float64]
+    doubtful: list[int]  # the groups whose rounding error may be too large
 
 
 def pays(g_shape: Sequence[int], geometry: Geometry) -> bool:
@@ -60,14 +76,19 @@ def tile_count(shape: Sequence[int]) -> int:
 
 def weight_grads(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
     grads = x.new_empty(len(x), *geometry.weight_shape)
-    _run(layout.DENSE, x, g, geometry, len(x), grads)
+    if redo := _run(layout.DENSE, x, g, geometry, len(x), grads).doubtful:
+        grads[redo] = stock.weight_grads(x[redo], g[redo], geometry)
     return grads
 
 
 def squared_norms(x: Tensor, g: Tensor, geometry: Geometry, keep: Tensor | None) -> Tensor:
     mode = layout.NORMS if keep is None else layout.MASKED_NORMS
     blocked = None if keep is None else _blocked(keep.expand(geometry.weight_shape))
-    return _run(mode, x, g, geometry, len(x), x.new_empty(0), keep=blocked).sum(1).float()
+    report = _run(mode, x, g, geometry, len(x), x.new_empty(0), keep=blocked)
+    norms = torch.from_numpy(report.norms if keep is None else report.masked_norms).float()
+    if redo := report.doubtful:
+        norms[redo] = stock.dense_norms(x[redo], g[redo], geometry, keep)
+    return norms
 
 
 def weighted_sum(x: Tensor, g: Tensor, geometry: Geometry, weights: Tensor | None) -> Tensor:
@@ -76,7 +97,8 @@ def weighted_sum(x: Tensor, g: Tensor, geometry: Geometry, weights: Tensor | Non
     tiles = len(g) * tile_count(g.shape)
     groups = 1 if geometry.weight_shape[0] > tiles else parts_for(len(x))
     sums = x.new_empty(groups, *geometry.weight_shape)
-    _run(layout.DENSE, x, g, geometry, groups, sums, weights)
+    if _run(layout.DENSE, x, g, geometry, groups, sums, weights).doubtful:
+        return stock.weighted_sum(x, g, geometry, weights)
     return sums.sum(0) if groups > 1 else sums[0]
 
 
@@ -84,7 +106,8 @@ def sum_of_squares(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
     outputs, inputs, *_ = geometry.weight_shape
     panels = (ceil_div(outputs, PANEL), math.prod(geometry.kernel[:-2]), ceil_div(inputs, PANEL))
     sums = x.new_zeros(parts_for(len(x) * panels[0]), *panels, PANEL, 9, PANEL)
-    _run(layout.SQUARES, x, g, geometry, len(x), sums)
+    if _run(layout.SQUARES, x, g, geometry, len(x), sums).doubtful:
+        return stock.sum_of_squares(x, g, geometry)
     padded = sums.sum(0).permute(0, 3, 2, 5, 1, 4).flatten(2, 3).flatten(0, 1)
     return padded[:outputs, :inputs].contiguous().view(geometry.weight_shape)
 
@@ -94,11 +117,8 @@ def input_grads(g: Tensor, weight: Tensor, padding: Sequence[int], result: Tenso
     from eachgrad.kernels.winograd.input_kernel import input_gradients
 
     (outputs, inputs, *kernel), lanes = weight.shape, vector_lanes()
-    depth, vectors, panels = (
-        math.prod(kernel[:-2]),
-        ceil_div(outputs, lanes),
-        ceil_div(inputs, PANEL),
-    )
+    depth = math.prod(kernel[:-2])
+    vectors, panels = ceil_div(outputs, lanes), ceil_div(inputs, PANEL)
     g, g_image = addressed(g, [size - 1 - p for size, p in zip(kernel, padding, strict=True)])
     image = addressed(result)[1]
     one_chunk = len(g) * tile_count(result.shape) <= _MANY_TILES
@@ -141,8 +161,8 @@ def _run(
     result: Tensor,
     scales: Tensor | None = None,
     keep: Tensor | None = None,
-) -> Tensor:
-    """Run the weight kernel on `groups` equal shares of the batch. Return its norms."""
+) -> _Report:
+    """Run the weight kernel on `groups` equal shares of the batch."""
     from eachgrad.kernels.winograd.weight_kernel import weight_gradients
 
     samples, (outputs, inputs, *kernel) = len(x), geometry.weight_shape
@@ -162,7 +182,8 @@ def _run(
     work = WeightWork(mode, *sizes, groups, slices, slice_panels, block_stride, own)
     scales = x.new_ones(samples) if scales is None else scales.to(x).expand(samples).contiguous()
     keep = x.new_empty(0, dtype=torch.bool) if keep is None else keep
-    norms = x.new_zeros(groups, slices, dtype=torch.float64)
-    memory = (result, norms, scratch(parts * own))
+    report = np.zeros((groups, slices, 3))
+    memory = (result, torch.from_numpy(report), scratch(parts * own))
     weight_gradients(parts, x, g, scales, keep, *memory, x_image, g_image, tiling, work)
-    return norms
+    norms, masked_norms, energies = report.sum(1).T.copy()
+    return _Report(norms, masked_norms, np.flatnonzero(energies > _MOST_ENERGY * norms).tolist())

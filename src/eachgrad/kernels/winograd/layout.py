@@ -16,7 +16,8 @@ PRODUCTS_STRIDE = (PANEL + 1) * LINE  # from one point's block of products to th
 
 DENSE, NORMS, MASKED_NORMS, SQUARES = range(4)
 
-_PIECE_COLUMNS = 16  # tiles across a piece, so that its pixels stay in the first-level cache
+# The most tiles in a piece, and across it, so that its pixels stay in the first-level cache.
+PIECE_TILES, _PIECE_COLUMNS = 32, 16
 
 
 class Image(NamedTuple):
@@ -117,7 +118,7 @@ def tiled(output: Image, samples: int, tiles: int) -> Tiling:
     """Cut `samples` outputs into chunks of at most `tiles` tiles, as evenly as they allow."""
     rows, columns = ceil_div(output.height, TILE), ceil_div(output.width, TILE)
     piece_columns = _evenly(columns, min(tiles, _PIECE_COLUMNS))
-    piece_rows = _evenly(rows, min(tiles, 2 * _PIECE_COLUMNS) // piece_columns)
+    piece_rows = _evenly(rows, min(tiles, PIECE_TILES) // piece_columns)
     down, across = ceil_div(rows, piece_rows), ceil_div(columns, piece_columns)
     piece, lanes = piece_rows * piece_columns, vector_lanes()
     chunk = _evenly(samples * output.depth * down * across, tiles // piece)

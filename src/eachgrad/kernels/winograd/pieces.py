@@ -61,18 +61,35 @@ def _stage(
 
 
 @unrolled
-def _transform_tile(corner: Any, pitch: Any, scale: Any, target: Any, point_stride: Any) -> None:
-    """Transform 6 x 6 inputs if `scale` is None, or else 4 x 4 outputs times `scale`."""
+def _transform_tile(
+    corner: Any, pitch: Any, scale: Any, target: Any, point_stride: Any, energy: Any
+) -> None:
+    """Transform 6 x 6 inputs if `scale` is None, or else 4 x 4 outputs times `scale`.
+
+    Their squares are added to the vector at `energy`, unless that is None.
+    """
+    squares: dict[int, Any] = {}  # a chain of additions for each pair of columns
 
     def read(row: int, column: int) -> Any:
         pixel = v.load(corner + pitch * row, column * corner.lanes)
-        return pixel if scale is None else pixel * scale
+        pixel = pixel if scale is None else pixel * scale
+        if energy is not None:
+            chain = squares.get(column // 2)
+            squares[column // 2] = pixel * pixel if chain is None else chain + pixel * pixel
+        return pixel
 
     def write(row: int, column: int, value: Any) -> None:
         v.store(target + point_stride * (6 * row), point_stride * column, value)
 
     transform, side = (from_inputs, TILE + 2) if scale is None else (from_outputs, TILE)
     transform_square(transform, side, read, write)
+    if energy is not None:
+        v.store(energy, 0, sum(squares.values(), v.load(energy, 0)))
+
+
+@unrolled
+def _of_tile(energies: Any, tile: Any) -> Any:
+    return None if energies is None else energies + tile * energies.lanes
 
 
 @routine
@@ -85,6 +102,7 @@ def transform_inputs(
     tap: int,
     stage: Any,
     target: Any,
+    energies: Any,
 ) -> None:
     """Transform what a piece's tiles read, at depth `tap` of the kernel, from `channel` on."""
     v.keep_small(data)
@@ -92,7 +110,8 @@ def transform_inputs(
     for row in range(place[4]):
         for column in range(place[5]):
             corner = v.shifted(stage, TILE * (row * pitch + column * lanes))
-            _transform_tile(corner, pitch, None, target, tiling.point_stride)
+            energy = _of_tile(energies, row * place[5] + column)
+            _transform_tile(corner, pitch, None, target, tiling.point_stride, energy)
             target = v.shifted(target, lanes)
 
 
@@ -106,6 +125,7 @@ def transform_outputs(
     scale: float,
     stage: Any,
     target: Any,
+    energies: Any,
 ) -> None:
     """Transform a piece's tiles times `scale`, from `channel` on."""
     v.keep_small(data)
@@ -113,7 +133,8 @@ def transform_outputs(
     for row in range(place[4]):
         for column in range(place[5]):
             corner = v.shifted(stage, TILE * (row * pitch + column * lanes))
-            _transform_tile(corner, pitch, scale, target, tiling.point_stride)
+            energy = _of_tile(energies, row * place[5] + column)
+            _transform_tile(corner, pitch, scale, target, tiling.point_stride, energy)
             target = v.shifted(target, lanes)
 
 

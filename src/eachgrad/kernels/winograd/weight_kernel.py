@@ -17,6 +17,7 @@ from eachgrad.kernels.winograd.layout import (
     DENSE,
     MASKED_NORMS,
     PANEL,
+    PIECE_TILES,
     POINTS,
     PRODUCTS_STRIDE,
     SQUARES,
@@ -103,7 +104,7 @@ def weight_gradients(
     scales: Any,
     keep: Any,
     result: Any,
-    norms: Any,
+    report: Any,
     scratch: Any,
     x_image: Image,
     g_image: Image,
@@ -113,7 +114,8 @@ def weight_gradients(
     """Sum the gradients of each group's samples, times `scales`, and use that as `work.mode` says.
 
     DENSE writes it to result[group]. SQUARES adds its square to the blocked weight result[part].
-    The other modes add its squared norm, within the blocked mask `keep`, to norms[group, slice].
+    Every mode adds to report[group, slice, 3]: its squared norm; in MASKED_NORMS, that within the
+    blocked mask `keep`; and the sum over tiles of |x|^2 |g|^2, which sets its rounding error.
     """
     v.keep_small(x)
     lanes, zeros = v.lanes(x), v.shifted(scratch, part * work.scratch)
@@ -124,6 +126,7 @@ def weight_gradients(
     inputs = v.shifted(stage, tiling.stage_size)
     outputs = v.shifted(inputs, columns * panel_stride)
     blocks = v.shifted(outputs, work.slice_panels * panel_stride)
+    x_energies, g_energies = v.stack(PIECE_TILES, x), v.stack(PIECE_TILES, x)
     v.clear(zeros, 0, BLOCK // lanes)
     pieces = tiling.depth * tiling.down * tiling.across
     first_item, last_item = share(work.groups * work.slices, part, parts)
@@ -135,16 +138,26 @@ def weight_gradients(
             stop, tiles = min(start + tiling.chunk, last), np.int64(0)
             for piece in range(start, stop):
                 place = locate(tiling, piece)
+                count = place[4] * place[5]
+                v.clear(x_energies, 0, count)
+                v.clear(g_energies, 0, count)
                 target = v.shifted(inputs, tiles * lanes)
                 for tap in range(work.depth):
-                    for channel in range(0, work.input_panels * PANEL, lanes):
-                        transform_inputs(x, x_image, tiling, place, channel, tap, stage, target)
+                    for c in range(0, work.input_panels * PANEL, lanes):
+                        transform_inputs(
+                            x, x_image, tiling, place, c, tap, stage, target, x_energies
+                        )
                         target = v.shifted(target, tiling.vector_stride)
                 target, scale = v.shifted(outputs, tiles * lanes), scales[place[0]]
-                for channel in range(first_panel * PANEL, last_panel * PANEL, lanes):
-                    transform_outputs(g, g_image, tiling, place, channel, scale, stage, target)
+                for c in range(first_panel * PANEL, last_panel * PANEL, lanes):
+                    transform_outputs(
+                        g, g_image, tiling, place, c, scale, stage, target, g_energies
+                    )
                     target = v.shifted(target, tiling.vector_stride)
-                tiles += place[4] * place[5]
+                for i in range(0, count * lanes, lanes):
+                    energy = np.float64(v.total(v.load(x_energies, i)))
+                    report[3 * item + 2] += energy * v.total(v.load(g_energies, i))
+                tiles += count
             for panel in range(first_panel, last_panel):
                 left = v.shifted(outputs, (panel - first_panel) * panel_stride)
                 for column in range(columns):
@@ -153,9 +166,9 @@ def weight_gradients(
                     sums = (products, zeros if start == first else block, block)
                     _add_block(left, v.shifted(inputs, column * panel_stride), tiling, tiles, sums)
                     if stop == last:
-                        norms[item] += _consume(
-                            block, panel, column, group, part, keep, result, work
-                        )
+                        report[3 * item] += _squared_norm(block, None)
+                        masked = _consume(block, panel, column, group, part, keep, result, work)
+                        report[3 * item + 1] += masked
 
 
 @routine
@@ -169,7 +182,7 @@ def _consume(
     result: Any,
     work: WeightWork,
 ) -> Any:
-    """Use a finished block, and return its squared norm if that is wanted."""
+    """Use a finished block, and return its masked squared norm if that is wanted."""
     v.keep_small(block)
     columns = work.depth * work.input_panels
     offset = (panel * columns + column) * BLOCK
@@ -186,6 +199,4 @@ def _consume(
             v.store(target, i, v.load(target, i) + value * value)
     elif work.mode == MASKED_NORMS:
         return _squared_norm(block, v.shifted(keep, offset))
-    else:
-        return _squared_norm(block, None)
     return 0.0
