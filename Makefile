@@ -34,7 +34,7 @@ bench: .venv/dev
 
 .venv/dev: .venv/torch pyproject.toml
 	$(INSTALL) --editable ".[dev]"
-	$(INSTALL) --no-deps tensorrt-stubs
+	$(INSTALL) --no-deps backpack-for-pytorch==1.7.1 tensorrt-stubs
 	# Five of its signatures are not valid Python, which would stop mypy.
 	sed -i.orig -e 's/, in: /, in_: /' -e 's/channel_axis: int) -> IScale/channel_axis: int = ...) -> IScale/' \
 		.venv/lib/*/site-packages/tensorrt_bindings/tensorrt.pyi

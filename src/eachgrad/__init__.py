@@ -30,8 +30,13 @@ __all__ = [
     "rules",
 ]
 
-_LAZY_MODULES = ("export", "nn", "parallel", "privacy")
-_LAZY_NAMES = {"PrivateTrainer": "privacy", "tuned_kernels": "kernels"}
+_LAZY_MODULES = ("curvature", "export", "nn", "parallel", "privacy")
+_LAZY_NAMES = {
+    "PrivateTrainer": "privacy",
+    "ggn": "curvature",
+    "hessian": "curvature",
+    "tuned_kernels": "kernels",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -61,6 +61,16 @@ def next_sequence_number() -> int:
     return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
 
 
+def in_backward_or_transform() -> bool:
+    """Whether a forward pass now is a checkpoint's second one, or runs under ``torch.func``."""
+    return torch._C._current_graph_task_id() != -1 or torch._C._are_functorch_transforms_active()
+
+
+def backward_keeps_graph() -> bool:
+    """The ``retain_graph`` of the backward pass that is running."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def metadata(edge: Edge) -> Any:
     """The ``shape``, ``dtype`` and ``device`` of the tensor at ``edge``."""
     return edge[0]._input_metadata[edge[1]]
@@ -102,14 +112,15 @@ class Saved:
     def __init__(self) -> None:
         self._group = GraphExecGroup()
 
-    def read(self, node: Node, attribute: str) -> Any:
+    def read(self, node: Node, attribute: str, *, attached: bool = False) -> Any:
         """A custom Function's ``save_for_backward`` tuple is called ``tensors``."""
         prefix = "saved_" if is_custom(node) else "_saved_"
         engine: Any = torch._C
         outer = engine._get_graph_exec_group()
         engine._set_graph_exec_group(self._group)
         try:
-            return _plain(getattr(node, prefix + attribute))
+            value = getattr(node, prefix + attribute)
+            return value if attached else _plain(value)
         finally:
             engine._set_graph_exec_group(outer)
 

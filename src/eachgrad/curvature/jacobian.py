@@ -1,0 +1,77 @@
+"""The Jacobian of a point in the graph by the parameters."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from eachgrad.curvature.point import Point, conformed, noise, pulled_back
+from eachgrad.curvature.twice import NoSecondDerivative, differentiated, recorded_backward
+from eachgrad.forms import Form
+from eachgrad.gradients import PerSampleGradients
+from eachgrad.gradients.backward import Pass
+from eachgrad.gradients.plan import Plan
+from eachgrad.gradients.result import exact_arithmetic
+from eachgrad.graph import nodes
+from eachgrad.graph.nodes import Edge
+from eachgrad.graph.walk import Graph
+
+Pieces: TypeAlias = Iterator[tuple[str, slice, Form]]
+"""Each parameter's per-sample gradients, whole or for one run of samples after another."""
+
+
+class Jacobian:
+    """Every method keeps the graph. Call them under ``exact_arithmetic``."""
+
+    def __init__(self, point: Point, parameters: Mapping[str, Tensor]) -> None:
+        self.point = point
+        self.parameters = dict(parameters)
+        like = point.zeros()
+        self.device = like.device
+        with exact_arithmetic(self.device):
+            self.plan = Plan(like, parameters, (point.edge, point.layout))
+
+    def per_sample(self, cotangent: Tensor) -> PerSampleGradients:
+        """``J[n]ᵀ cotangent[n]`` for each sample."""
+        cotangent = conformed(cotangent, self.point.edge)
+        return Pass(self.plan, cotangent, retain_graph=True).gradients()
+
+    def pieces(self, cotangent: Tensor) -> Pieces:
+        return self.per_sample(cotangent)._source.pieces()
+
+    def backward(self, cotangent: Tensor) -> list[Tensor]:
+        """``Jᵀ cotangent``, in the parameters' order."""
+        return pulled_back([self.point.edge], [cotangent], list(self.plan.targets.values()))
+
+    @cached_property
+    def forward(self) -> Callable[[Sequence[Tensor]], Tensor] | None:
+        """The map from directions to ``J direction``, or None if autograd cannot give it."""
+        try:
+            return forward_product(self.plan.graph, list(self.plan.targets.values()))
+        except NoSecondDerivative:
+            return None
+
+
+def forward_product(graph: Graph, targets: Sequence[Edge]) -> Callable[[Sequence[Tensor]], Tensor]:
+    """``Jᵀ w`` is linear in ``w``, so its own backward pass is the product with ``J``."""
+    meta = nodes.metadata(graph.root)
+    like = torch.empty(list(meta.shape), dtype=meta.dtype, device=meta.device)
+    dummy = (noise(like) - 0.5).requires_grad_()
+    grads = recorded_backward(graph, dummy, targets, allow_attention=True)
+
+    def product(directions: Sequence[Tensor]) -> Tensor:
+        return differentiated(grads, directions, [nodes.edge_of(dummy)])[0]
+
+    # One trial finds missing derivatives, and backward functions that step outside autograd.
+    trial = [grad.detach() for grad in grads]
+    found = (product(trial).double() * dummy.detach()).sum()
+    if any(map(nodes.is_custom, graph.order)):
+        expected = sum(grad.double().square().sum().to(found) for grad in trial)
+        if (found - expected).abs() > torch.finfo(meta.dtype).eps ** 0.5 * expected:
+            raise NoSecondDerivative(
+                "A custom Function's backward is partly hidden from autograd, so it cannot be "
+                "differentiated. Write it with differentiable operations."
+            )
+    return product

@@ -1,0 +1,77 @@
+"""What the Gauss-Newton matrix and the Hessian share: products with vectors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+
+from eachgrad.curvature.memory import result_dtype
+from eachgrad.extras import needs_extra
+from eachgrad.gradients import arguments
+from eachgrad.gradients.result import exact_arithmetic
+
+
+class SymmetricMatrix(ABC):
+    """A P × P matrix over the trainable parameters, which is never written out."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], device: torch.device) -> None:
+        self._parameters = dict(parameters)
+        self._device = device
+        self._sizes = [parameter.numel() for parameter in parameters.values()]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({sum(self._sizes)} × {sum(self._sizes)})"
+
+    @abstractmethod
+    def _product(self, directions: Sequence[Tensor]) -> Sequence[Tensor]:
+        """One tensor per parameter, in and out."""
+
+    @overload
+    def matvec(self, v: Mapping[str, Tensor]) -> dict[str, Tensor]: ...
+    @overload
+    def matvec(self, v: Tensor) -> Tensor: ...
+    def matvec(self, v: Mapping[str, Tensor] | Tensor) -> dict[str, Tensor] | Tensor:
+        """Return the whole matrix times ``v``, in the form that ``v`` has.
+
+        ``v`` maps every parameter's name to a tensor of its shape, or is one flat tensor with the
+        parameters' values end to end.
+        """
+        if not isinstance(v, Tensor):
+            arguments.check_names("v", v, self._parameters, complete=True)
+            for name, parameter in self._parameters.items():
+                arguments.check_shape(
+                    f"v['{name}']", v[name], parameter.shape, "like the parameter"
+                )
+            products = self._matvec([v[name] for name in self._parameters])
+            return dict(zip(self._parameters, products, strict=True))
+        arguments.check_shape("v", v, (sum(self._sizes),), "or a mapping from names to tensors")
+        return torch.cat(
+            [part.flatten().to(v.device) for part in self._matvec(v.split(self._sizes))]
+        )
+
+    def linear_operator(self) -> Any:
+        """Return the matrix as a ``scipy.sparse.linalg.LinearOperator`` on flat arrays."""
+        with needs_extra("curvature"):
+            from scipy.sparse.linalg import LinearOperator
+
+        def product(array: Any) -> Any:
+            if array.dtype.kind == "c":
+                return product(array.real) + 1j * product(array.imag)
+            return self.matvec(torch.from_numpy(array.flatten())).cpu().numpy()
+
+        wide = any(parameter.dtype == torch.float64 for parameter in self._parameters.values())
+        shape = (sum(self._sizes),) * 2
+        return LinearOperator(shape, product, product, dtype="float64" if wide else "float32")
+
+    def _matvec(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        parameters = self._parameters.values()
+        with exact_arithmetic(self._device):
+            pairs = zip(parts, parameters, strict=True)
+            directions = [
+                part.detach().to(p.device, result_dtype(p)).view_as(p) for part, p in pairs
+            ]
+            # Autograd may hand one tensor to two parameters, or an expanded one.
+            products = zip(self._product(directions), directions, strict=True)
+            return [like.new_empty(like.shape).copy_(product) for product, like in products]

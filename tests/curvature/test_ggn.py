@@ -1,0 +1,234 @@
+"""The Gauss-Newton matrix against explicit Jacobians."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.sparse.linalg import cg, eigsh
+from torch import nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+import eachgrad as eg
+from eachgrad.curvature import jacobian, memory
+from eachgrad.forms import base
+from tests.curvature.oracle import ExplicitGGN, assert_ggn_exact, few_logits, problem
+from tests.gradients.battery import assert_close, first_samples, in_dtype, joined
+from tests.zoo import CASES, MIXING, trainable
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    made, real = [], jacobian.Pass
+    monkeypatch.setattr(jacobian, "Pass", lambda *a, **k: made.append(1) or real(*a, **k))
+    return made
+
+
+def check(outputs, targets, criterion, model, tolerance=1e-9):
+    truth = ExplicitGGN(outputs, targets, criterion, trainable(model))
+    assert_ggn_exact(eg.ggn(outputs, targets, criterion, model), truth, tolerance)
+
+
+@pytest.mark.parametrize("name", [*CASES, *MIXING])
+def test_every_model(name):
+    case = (CASES | MIXING)[name]()
+    check(*few_logits(case), case.model)
+
+
+@pytest.mark.parametrize("name", ["unet2d", "tied_embedding", "every_size_equals_batch"])
+def test_every_pixel_and_token(name):
+    check(*problem(CASES[name]()))
+
+
+@pytest.mark.parametrize("name", ["mlp", "conv1d_grouped", "vit"])
+def test_one_sample(name):
+    check(*problem(first_samples(CASES[name](), 1)))
+
+
+@pytest.mark.parametrize("name", ["weight_standardised", "custom_function", "unet2d"])
+def test_chunk_size_changes_nothing(name, monkeypatch):
+    monkeypatch.setattr(base, "CHUNK_VALUES", 50)
+    case = CASES[name]()
+    check(*few_logits(case), case.model)
+
+
+@pytest.mark.parametrize("name", ["unet2d", "lstm", "vit", "embedding_bag"])
+def test_float32(name):
+    case = CASES[name]()
+    truth = ExplicitGGN(*few_logits(case), trainable(case.model))
+    single = in_dtype(case, torch.float32)
+    assert_ggn_exact(eg.ggn(*few_logits(single), single.model), truth, 1e-4)
+
+
+def test_autocast_adds_up_in_float32():
+    case = CASES["mlp"]()
+    single = in_dtype(case, torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        curvature = eg.ggn(*problem(single))
+        assert {d.dtype for d in curvature.diagonal().values()} == {torch.float32}
+    assert_ggn_exact(curvature, ExplicitGGN(*problem(case)[:3], trainable(case.model)), 0.05)
+
+
+def test_eachgrads_own_layers():
+    layers = [nn.Conv2d(2, 4, 3), eg.nn.GroupNorm(2, 4, activation="silu"), nn.Conv2d(4, 3, 3)]
+    model, x = nn.Sequential(*layers).double(), torch.randn(3, 2, 5, 6).double()
+    check(model(x), torch.randint(3, (3, 1, 2)), nn.CrossEntropyLoss(), model)
+
+
+class Once(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 3 * x
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx, grad):
+        return 3 * grad
+
+
+class HalfHidden(Once):
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad + grad.detach()
+
+
+@pytest.mark.parametrize("function", [Once, HalfHidden])
+def test_a_backward_that_autograd_cannot_differentiate(function):
+    model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)).double()
+    hidden = model[0](torch.randn(4, 3).double())
+    check(model[1](hidden + function.apply(hidden).tanh()), torch.randn(4, 2), F.mse_loss, model)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_causal": True, "scale": 0.3},
+        {"attn_mask": torch.ones(3, 3).bool().triu()},
+        {"enable_gqa": True},
+    ],
+    ids=str,
+)
+def test_products_through_fused_attention_take_no_pass_per_output(options, passes):
+    model = nn.Linear(4, 24).double()
+    q, k, v = model(torch.randn(2, 3, 4).double()).view(2, 3, 3, 2, 4).permute(2, 0, 3, 1, 4)
+    k, v = (k[:, :1], v[:, :1]) if "enable_gqa" in options else (k, v)
+    outputs = F.scaled_dot_product_attention(q, k, v, **options)
+    assert "Flash" in outputs.grad_fn.name()
+    arguments, direction = (
+        (outputs, torch.zeros_like(outputs), F.mse_loss),
+        torch.randn(120).double(),
+    )
+    truth = ExplicitGGN(*arguments, trainable(model))
+    assert_close(eg.ggn(*arguments, model).matvec(direction), truth.times(direction), 1e-9)
+    assert passes == []
+
+
+def test_the_diagonal_skips_the_last_class_and_ignored_tokens(passes):
+    model, labels = nn.Conv1d(2, 4, 1), torch.tensor([[0, 1, -100], [2, -100, -100]])
+    eg.ggn(model(torch.randn(2, 2, 3)), labels, F.cross_entropy, model).diagonal()
+    assert len(passes) == 3 * 2
+
+
+@pytest.mark.parametrize("name", ["mlp", "conv1d_grouped", "tied_embedding"])
+def test_monte_carlo_converges(name):
+    arguments = problem(CASES[name]())
+    exact = joined(eg.ggn(*arguments).diagonal())
+    few, many = (
+        (joined(eg.ggn(*arguments, mc_samples=count).diagonal()) - exact).norm() / exact.norm()
+        for count in (2, 400)
+    )
+    assert many < min(0.07, few / 3)
+
+
+@pytest.mark.parametrize("name", ["mlp", "embedding_bag"])
+def test_every_method_describes_one_random_matrix(name):
+    arguments = problem(CASES[name]())
+    state = torch.get_rng_state()
+    first, second, other = (
+        eg.ggn(*arguments, mc_samples=2, generator=torch.Generator().manual_seed(seed))
+        for seed in (1, 1, 2)
+    )
+    root = joined(first.sqrt(), 2)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert root.shape[:2] == (2, 5)
+    assert not torch.equal(joined(other.sqrt(), 2), root)
+    rows, v = root.flatten(0, 1), torch.randn(root.shape[2]).double()
+    assert_close(joined(second.diagonal()), rows.square().sum(0), 1e-12)
+    assert_close(first.matvec(v), rows.T @ (rows @ v), 1e-12)
+
+
+def test_scipy_solves_and_finds_eigenvalues():
+    *arguments, model = problem(CASES["mlp"]())
+    matrix = ExplicitGGN(*arguments, trainable(model)).block().numpy()
+    operator = eg.ggn(*arguments, model).linear_operator()
+    np.testing.assert_allclose(operator @ np.eye(len(matrix))[:, :3], matrix[:, :3], atol=1e-12)
+    np.testing.assert_allclose(operator.T @ (1j * matrix[0]), 1j * matrix @ matrix[0], atol=1e-12)
+    largest = eigsh(operator, k=2, v0=matrix[0], return_eigenvectors=False)
+    np.testing.assert_allclose(sorted(largest), np.linalg.eigvalsh(matrix)[-2:])
+    np.testing.assert_allclose(matrix @ cg(operator, matrix[0], rtol=1e-9)[0], matrix[0], atol=1e-7)
+
+
+def test_leaves_the_model_and_the_graph_as_they_were(capsys):
+    outputs, targets, criterion, model = problem(CASES["mlp"]())
+    curvature = eg.ggn(outputs, targets, criterion, model, progress=True)
+    v = curvature.diagonal()
+    assert "4/4" in capsys.readouterr().err
+    with torch.no_grad():
+        assert_close(joined(curvature.matvec(v)), curvature.matvec(joined(v)), 0)
+    assert all(parameter.grad is None for parameter in model.parameters())
+    criterion(outputs, targets).sum().backward()
+    with pytest.raises(eg.EachgradError, match="retain_graph=True"):
+        curvature.diagonal()
+
+
+def test_refuses_weights_that_have_moved():
+    *arguments, model = problem(CASES["mlp"]())
+    curvature = eg.ggn(*arguments, model)
+    nn.init.normal_(model[2].weight)
+    with pytest.raises(eg.EachgradError, match="changed in place"):
+        curvature.diagonal()
+
+
+def test_a_root_too_large_for_any_machine_is_refused_before_the_first_pass(passes):
+    model = nn.Linear(1, 2**20)
+    outputs = model(torch.randn(2, 1))
+    with pytest.raises(eg.EachgradError, match=r"1,048,576 columns.* GB.*mc_samples"):
+        eg.ggn(outputs, outputs.detach(), F.mse_loss, model).sqrt()
+    assert passes == []
+
+
+@pytest.mark.parametrize("ask", [lambda g: g.diagonal(per_sample=True), lambda g: g.kronecker()])
+def test_other_results_check_their_room(ask, monkeypatch):
+    curvature = eg.ggn(*problem(CASES["mlp"]()))
+    monkeypatch.setattr(memory, "capacity", lambda device: 500)
+    with pytest.raises(eg.EachgradError, match="would take"):
+        ask(curvature)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"outputs": (torch.zeros(5, 4),)}, "is a tuple"),
+        ({"outputs": torch.zeros(())}, "not the loss"),
+        ({"outputs": torch.zeros(0, 4)}, "at least one sample"),
+        ({"outputs": torch.zeros(5, 4)}, "no autograd graph"),
+        ({"criterion": "ce"}, "is a str"),
+        ({"criterion": nn.MSELoss}, "Pass an instance"),
+        ({"model": []}, "is a list"),
+        ({"mc_samples": 0}, "1 or more"),
+        ({"mc_samples": 1.5}, "whole number"),
+        ({"mc_samples": 1, "generator": 3}, "manual_seed"),
+    ],
+)
+def test_bad_arguments(change, message):
+    names = ["outputs", "targets", "criterion", "model"]
+    with pytest.raises(eg.InvalidArgument, match=message):
+        eg.ggn(**dict(zip(names, problem(CASES["mlp"]()), strict=True)) | change)
+
+
+@pytest.mark.parametrize(
+    ("v", "message"), [(torch.zeros(3), r"shape \[52\]"), ({}, "no entry"), ([1], "is a list")]
+)
+def test_bad_vectors(v, message):
+    with pytest.raises(eg.InvalidArgument, match=message):
+        eg.ggn(*problem(CASES["mlp"]())).matvec(v)
