@@ -1,0 +1,154 @@
+"""One backward pass in BackPACK's terms: its modules, their parameters, and where it meets them."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.loss import _Loss
+
+from eachgrad.compat.backpack._recording import CALLS, TOKEN, Call, Key
+from eachgrad.curvature.point import pulled_back
+from eachgrad.errors import InvalidArgument
+from eachgrad.graph import nodes
+from eachgrad.graph.nodes import Edge, Node
+from eachgrad.graph.walk import Graph
+
+_LAYER_LIKE = ("Mm", "Addmm", "Bmm", "Convolution")
+
+
+class Backward:
+    def __init__(
+        self,
+        roots: Sequence[Tensor],
+        cotangents: Sequence[Tensor | None],
+        inputs: Sequence[Any],
+        create_graph: bool,
+    ) -> None:
+        self.roots, self.create_graph = roots, create_graph
+        self._edges = [nodes.edge_of(root) for root in roots]
+        self._cotangents = list(map(_filled, roots, cotangents or [None] * len(roots)))
+        wanted = [nodes.edge_of(x) if isinstance(x, Tensor) else tuple(x[:2]) for x in inputs]
+        graphs = [Graph(edge, wanted) for edge in self._edges]
+        every = dict.fromkeys(node for graph in graphs for node in graph.all_nodes)
+        self._used = {*self._edges, *(edge for node in every for edge in node.next_functions)}
+        self._nodes = {node.metadata[TOKEN]: node for node in every if TOKEN in node.metadata}
+        self._running = {node for graph in graphs for node in graph.order} if inputs else every
+        self._ends: dict[Edge, list[Call]] = {}  # Innermost first.
+        for call in dict.fromkeys(c for node in every for c in node.metadata.get(CALLS, ())):
+            for edge in filter(None, map(self.edge, call.outputs)):
+                self._ends.setdefault(edge, []).append(call)
+        self._called = {call.module for calls in self._ends.values() for call in calls}
+        running = {call for edge in self._ends for call in self.calls_ending_at(edge)}
+        self.calls = sorted(running, key=lambda call: -call.started)
+        """From the loss to the inputs, with each container after its children."""
+        self._names: dict[Tensor, str] = {}
+        self._owned = {call.module: self._name(call.module) for call in reversed(self.calls)}
+        self.parameters = {name: parameter for parameter, name in self._names.items()}
+        self.cache: dict[Any, Any] = {}
+        """What the extensions of this pass share."""
+
+    def edge(self, key: Key | None) -> Edge | None:
+        """The edge that a call noted, if it is in this graph."""
+        if key is None or key[0] not in self._nodes:
+            return None
+        edge = self._nodes[key[0]], key[1]
+        return edge if edge in self._used else None
+
+    def calls_ending_at(self, edge: Edge) -> list[Call]:
+        return self._ends.get(edge, []) if edge[0] in self._running else []
+
+    def parameters_of(self, module: nn.Module) -> dict[str, Tensor]:
+        """The trainable ones in this graph, with those of children that are never called."""
+        return self._owned[module]
+
+    def _name(self, module: nn.Module) -> dict[str, Tensor]:
+        def own(part: nn.Module, path: str) -> Iterator[tuple[str, Tensor]]:
+            yield from part.named_parameters(path, recurse=False)
+            for name, child in part.named_children():
+                if child not in self._called:
+                    yield from own(child, f"{path}.{name}")
+
+        found = {}
+        for name, parameter in own(module, type(module).__name__):
+            if parameter.requires_grad and nodes.edge_of(parameter) in self._used:
+                label = f"{name} (parameter {len(self._names)})"
+                found[self._names.setdefault(parameter, label)] = parameter
+        return found
+
+    def gradients_at(self, edges: Sequence[Edge], create_graph: bool = False) -> list[Tensor]:
+        return pulled_back(self._edges, self._cotangents, edges, create_graph=create_graph)
+
+    def direct_gradients_at(self, edges: Sequence[Edge]) -> list[Tensor]:
+        """The same, without what reaches one of ``edges`` through another."""
+        with ExitStack() as hooks:
+            for node, output in edges if len(edges) > 1 else ():
+                hooks.enter_context(node.register_prehook(partial(_blocked, output)))
+            return self.gradients_at(edges, self.create_graph)
+
+    def first_edges(self, stops: Callable[[Edge], object]) -> tuple[list[Edge], set[Node]]:
+        """Where each path from the roots first ``stops``, and the nodes on the way there."""
+        found: dict[Edge, None] = {}
+        passed: set[Node] = set()
+        waiting = list(self._edges)
+        while waiting:
+            edge = waiting.pop()
+            if stops(edge):
+                found[edge] = None
+            elif edge[0] is not None and edge[0] not in passed:
+                passed.add(edge[0])
+                waiting += edge[0].next_functions
+        return list(found), passed
+
+    def layers_ending_at(self, edge: Edge) -> list[Call]:
+        """The calls that give one value or more per sample there, innermost first."""
+        calls = self.calls_ending_at(edge)
+        return [c for c in calls if not isinstance(c.module, _Loss) and self.shape_at(c, edge)]
+
+    def index_at(self, call: Call, edge: Edge) -> int:
+        return [self.edge(key) for key in call.outputs].index(edge)
+
+    def shape_at(self, call: Call, edge: Edge) -> nodes.Shape:
+        return call.output_shapes[self.index_at(call, edge)]
+
+    @cached_property
+    def outputs(self) -> list[Edge]:
+        """The model's outputs: the last values that an extended module made before the loss."""
+        edges, above = self.first_edges(self.layers_ending_at)
+        self._warn_of_layers_among(above)
+        return edges
+
+    def _warn_of_layers_among(self, above: Collection[Node]) -> None:
+        """Weight decay goes round the modules too, but nobody expects it in a sample's gradient."""
+        targets = [nodes.edge_of(parameter) for parameter in self.parameters.values()]
+        weights = {edge for root in self._edges for edge in Graph(root, targets).weights}
+        layers = (node for node in above if nodes.operation(node).startswith(_LAYER_LIKE))
+        in_loss = (c for c in self.calls if isinstance(c.module, _Loss) and self._owned[c.module])
+        if any(in_loss) or any(edge in weights for n in layers for edge in n.next_functions):
+            warnings.warn(
+                "The loss uses parameters outside the extended model, as a gradient penalty does. "
+                "That part is in .grad, but not in backpack's quantities. To include it, pass one "
+                "loss per sample to eachgrad.per_sample.",
+                stacklevel=2,
+            )
+
+
+def _filled(root: Tensor, cotangent: Tensor | None) -> Tensor:
+    if cotangent is None and root.numel() == 1:
+        return torch.ones_like(root)
+    if cotangent is None or cotangent.shape != root.shape:
+        raise InvalidArgument(
+            f"The backward pass starts from a tensor of shape {list(root.shape)}. Reduce it to one "
+            "value, or pass a gradient of that shape."
+        )
+    return cotangent
+
+
+def _blocked(output: int, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return tuple(
+        torch.zeros_like(grad) if k == output and grad is not None else grad
+        for k, grad in enumerate(grads)
+    )

@@ -1,0 +1,184 @@
+"""``extend``: noting where in the autograd graph each module's call begins and ends.
+
+The notes hang on the graph's nodes, so each graph stands alone and takes its notes with it. They
+refer to no node and to no attached tensor: such a cycle could never be collected.
+"""
+
+import itertools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from eachgrad.errors import EachgradError, InvalidArgument
+from eachgrad.graph import nodes
+from eachgrad.graph.nodes import Shape
+
+Module = TypeVar("Module", bound=nn.Module)
+Key: TypeAlias = tuple[object, int]  # An edge, with its node's token in place of the node.
+
+CALLS, TOKEN = "eachgrad.calls", "eachgrad.token"  # In a node's metadata.
+_clock = itertools.count()
+
+
+class _State(threading.local):
+    def __init__(self) -> None:
+        self.recording = True
+        self.busy = False  # Whether the passes that are running are ours.
+        self.open: list[tuple[int, list[Key | None]]] = []  # The calls that have not returned.
+
+
+state = _State()
+
+
+@contextmanager
+def busy() -> Iterator[None]:
+    before, state.busy = state.busy, True
+    try:
+        yield
+    finally:
+        state.busy = before
+
+
+@dataclass(eq=False)
+class Call:
+    """One forward call. Its lists have one entry per tensor, and None where there is no graph."""
+
+    module: nn.Module
+    started: int
+    finished: int
+    inputs: list[Key | None]
+    outputs: list[Key | None]
+    input_shapes: list[Shape]
+    output_shapes: list[Shape]
+    held: list[Any] = field(default_factory=list)  # Detached: args, kwargs and the first output.
+
+    def values(self) -> list[Any]:
+        if not self.held:
+            raise EachgradError(
+                "The graph behind the loss has been freed by an earlier backward pass. Give that "
+                "pass retain_graph=True, or run the forward pass again."
+            )
+        return self.held
+
+    def expose(self) -> None:
+        """Set ``module.input0``, ``module.input1``, ... and ``module.output``."""
+        args, _, output = self.values()
+        vars(self.module).update({f"input{k}": x for k, x in enumerate(args)}, output=output)
+
+    def hide(self) -> None:
+        attributes = vars(self.module)
+        if self.held and attributes.get("output") is self.held[2]:
+            for name in ["output", *(f"input{k}" for k in range(len(self.held[0])))]:
+                attributes.pop(name, None)
+
+    def release(self) -> None:
+        self.hide()
+        self.held = []
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """The tensor that ``tensor`` merely reshapes: a view's node may drop out of the graph."""
+    base = tensor._base
+    if base is None or base.grad_fn is None or base.numel() != tensor.numel():
+        return tensor
+    same = base.is_contiguous() and tensor.is_contiguous() and base.dtype == tensor.dtype
+    return base if same else tensor
+
+
+def _key(tensor: Tensor) -> Key | None:
+    if not tensor.requires_grad:
+        return None
+    node, output = nodes.edge_of(_whole(tensor))
+    return node.metadata.setdefault(TOKEN, object()), output
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _is_on() -> bool:
+    wanted = state.recording and not state.busy and torch.is_grad_enabled()
+    return wanted and not nodes.in_backward_or_transform()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _before(module: nn.Module, args: Any, kwargs: Any) -> None:
+    # Now, because a module that works in place gives its input another node.
+    if _is_on():
+        state.open.append((next(_clock), list(map(_key, _tensors((args, kwargs))))))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _after(module: nn.Module, args: Any, kwargs: Any, result: Any = None) -> None:
+    if not (_is_on() and state.open):
+        return
+    (started, inputs), outputs = state.open.pop(), _tensors(result)
+    made = [_whole(output) for output in outputs if output.grad_fn is not None]
+    if not made:
+        return
+    call = Call(
+        module,
+        started,
+        next(_clock),
+        inputs,
+        [None if output.grad_fn is None else _key(output) for output in outputs],
+        [tuple(x.shape) for x in _tensors((args, kwargs))],
+        [tuple(output.shape) for output in outputs],
+        tree_map_only(Tensor, Tensor.detach, [args, kwargs, outputs[0]]),
+    )
+    for output in made:
+        nodes.edge_of(output)[0].metadata.setdefault(CALLS, []).append(call)
+        output.register_hook(partial(_release_with_the_graph, call))
+    call.expose()
+
+
+def _release_with_the_graph(call: Call, _: Tensor) -> None:
+    if not (state.busy or nodes.backward_keeps_graph()):
+        call.release()
+
+
+def extend(module: Module, debug: bool = False, use_converter: bool = False) -> Module:
+    """Make ``module`` and its children note their calls, and return it. Twice is as good as once.
+
+    ``use_converter`` is accepted and changes nothing: any forward pass works as it is.
+    """
+    if not isinstance(module, nn.Module):
+        raise InvalidArgument(
+            f"extend got a {type(module).__name__}. Pass the model or the loss as a "
+            "torch.nn.Module, such as nn.CrossEntropyLoss()."
+        )
+    if debug:
+        print("[DEBUG] Extending", module)
+    if _before not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(_before, with_kwargs=True)
+        module.register_forward_hook(_after, with_kwargs=True, always_call=True)
+    for child in module.children():
+        if not isinstance(child, ParametrizationList):  # These make weights, and see no samples.
+            extend(child, debug)
+    return module
+
+
+class disable:
+    """Forward passes in this block leave no notes, so ``backpack`` computes nothing for them."""
+
+    def __init__(self) -> None:
+        self._before: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._before.append(state.recording)
+        state.recording = False
+
+    def __exit__(self, *_: object) -> None:
+        state.recording = self._before.pop()
+
+    @staticmethod
+    def should_store_io() -> bool:
+        return state.recording

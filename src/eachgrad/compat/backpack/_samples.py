@@ -1,0 +1,111 @@
+"""Where the samples lie in the model's outputs, and in what the loss is given.
+
+BackPACK takes dimension 0 at every module. Here the engine follows them down from the outputs, so
+only the outputs have to say.
+"""
+
+from collections.abc import Collection, Iterator
+from math import prod
+
+from torch import nn
+
+from eachgrad.compat.backpack._backward import Backward
+from eachgrad.compat.backpack._recording import Call
+from eachgrad.curvature.jacobian import Jacobian
+from eachgrad.curvature.point import Point
+from eachgrad.errors import InvalidArgument
+from eachgrad.graph.layout import Layout
+from eachgrad.graph.nodes import Edge, Shape
+
+
+def jacobian_at(backward: Backward, edge: Edge, layout: Layout) -> Jacobian:
+    if (edge, layout) not in backward.cache:
+        point = Point(edge, layout, backward.roots)
+        backward.cache[edge, layout] = Jacobian(point, backward.parameters)
+    jacobian: Jacobian = backward.cache[edge, layout]
+    return jacobian
+
+
+def reached(jacobians: Collection[Jacobian]) -> set[str]:
+    """The names of the parameters that lie below any of them."""
+    plans = [jacobian.plan for jacobian in jacobians]
+    return {
+        n for plan in plans for n, edge in plan.targets.items() if edge[0] in plan.graph.outputs
+    }
+
+
+def common_count(jacobians: Collection[Jacobian]) -> int:
+    counts = sorted({jacobian.point.count for jacobian in jacobians})
+    if len(counts) > 1:
+        raise InvalidArgument(
+            f"The loss uses outputs with {counts[0]} and with {counts[-1]} rows, so they cannot "
+            "be the same samples. Run one backward pass for each batch."
+        )
+    return counts[0]
+
+
+def candidates(shape: Shape, count: int) -> Iterator[Layout]:
+    """The ways in which ``count`` samples may lie along one dimension, alone or folded."""
+    for dim, size in enumerate(shape):
+        if size % count == 0:
+            for run in dict.fromkeys([size // count, 1]):
+                yield Layout.along(shape, dim, count, run)
+
+
+def at_output(backward: Backward, edge: Edge) -> Jacobian:
+    """For one of ``backward.outputs``."""
+    calls = backward.layers_ending_at(edge)
+    for call in calls:
+        if (dim := _declared_dim(call, backward.index_at(call, edge))) is not None:
+            shape = backward.shape_at(call, edge)
+            if len(shape) < 3:
+                raise InvalidArgument(
+                    f"The loss uses the packed or unbatched output of a {_kind(call)}, which does "
+                    "not show the samples. Extend the whole model, and give it a batch."
+                )
+            return jacobian_at(backward, edge, Layout.along(shape, dim, shape[dim]))
+    shape = backward.shape_at(calls[-1], edge)
+    given = next(iter(calls[-1].input_shapes), ())
+    folded = any(prod(given[:rank]) == shape[0] for rank in range(2, len(given) + 1))
+    count = given[0] if folded else shape[0]
+    if not prod(shape):
+        raise InvalidArgument("The model's output is empty. Run at least one sample.")
+    usual = jacobian_at(backward, edge, Layout(prod(shape) // count, count))
+    time_first = (call for call in backward.calls if _declared_dim(call, 0) == 1)
+    witness = next((call for call in time_first if _contradicts(backward, call, usual)), None)
+    if witness is None:
+        return usual
+    for layout in candidates(shape, witness.output_shapes[0][1]):
+        if not _contradicts(backward, witness, other := jacobian_at(backward, edge, layout)):
+            return other
+    if "BatchNorm" in (usual.plan.ownership.interaction or ""):
+        return usual
+    raise InvalidArgument(
+        f"The model has a time-first {_kind(witness)}, and its samples cannot be found in the "
+        f"output, of shape {list(shape)}. Return the output with the batch on dimension 0."
+    )
+
+
+def _kind(call: Call) -> str:
+    return type(call.module).__name__
+
+
+def _declared_dim(call: Call, index: int) -> int | None:
+    """The samples' dimension in an output of the modules that have ``batch_first``."""
+    module = call.module
+    if not isinstance(module, (nn.RNNBase, nn.MultiheadAttention)):
+        return None
+    return int(not module.batch_first if index == 0 else isinstance(module, nn.RNNBase))
+
+
+def _contradicts(backward: Backward, call: Call, jacobian: Jacobian) -> bool:
+    """Whether a time-first module would have its samples anywhere but on dimension 1."""
+    for index, (key, shape) in enumerate(zip(call.outputs, call.output_shapes, strict=True)):
+        edge = backward.edge(key)
+        below = edge is not None and edge[0] in jacobian.plan.graph.outputs
+        if edge is not None and below and len(shape) == 3 and _declared_dim(call, index) == 1:
+            layout = jacobian.plan.ownership.layouts.get(edge)
+            if layout is not None and layout.period == 1:
+                return shape[1] > 1
+            return layout is None or (layout.axis(shape) or (0, 0))[0] != 1
+    return False

@@ -1,0 +1,1 @@
+"""BackPACK's modules for plain operations. The engine needs none of them; scripts use them."""

@@ -1,0 +1,8 @@
+"""The curvature matrices that ``HBP`` can approximate."""
+
+from typing import ClassVar
+
+
+class Curvature:
+    HESSIAN, GGN, PCH_CLIP, PCH_ABS = "hessian", "ggn", "pch-clip", "pch-abs"
+    CHOICES: ClassVar = [HESSIAN, GGN, PCH_CLIP, PCH_ABS]

@@ -1,0 +1,14 @@
+from torch import Tensor
+
+from eachgrad.compat.backpack.extensions.firstorder.base import FromGradients
+from eachgrad.forms import Form
+
+
+class BatchL2Grad(FromGradients):
+    """Sets ``batch_l2``: the **squared** norm of each ``g[n]``, of shape [N]."""
+
+    def __init__(self) -> None:
+        super().__init__("batch_l2")
+
+    def _quantity(self, form: Form) -> Tensor:
+        return form.squared_norms(None)

@@ -1,0 +1,17 @@
+"""Products with a Hessian."""
+
+import torch
+from torch import Tensor
+
+from eachgrad.compat.backpack.hessianfree.lop import L_op, Tensors, as_tuple
+
+
+def hessian_vector_product(
+    f: Tensor, params: Tensors, v: Tensors, grad_params: Tensors | None = None, detach: bool = True
+) -> tuple[Tensor, ...]:
+    """Return ``H v`` for the scalar ``f``. ``grad_params`` may give its gradient, with a graph."""
+    params = as_tuple(params)
+    grads = (
+        L_op(f, params, torch.ones_like(f), detach=False) if grad_params is None else grad_params
+    )
+    return L_op(grads, params, v, detach=detach)  # The Hessian is its own transpose.

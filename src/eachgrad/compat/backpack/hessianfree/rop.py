@@ -1,0 +1,21 @@
+"""Products with a Jacobian."""
+
+import torch
+from torch import Tensor
+
+from eachgrad.compat.backpack.hessianfree.lop import L_op, Tensors, as_tuple
+
+
+def R_op(
+    ys: Tensors, xs: Tensors, vs: Tensors, retain_graph: bool = True, detach: bool = True
+) -> tuple[Tensor, ...]:
+    """Return ``J vs`` for the Jacobian of ``ys`` by ``xs``: one tensor for each of ``ys``."""
+    outputs = as_tuple(ys)
+    dummies = [torch.zeros_like(y, requires_grad=True) for y in outputs]
+    return L_op(L_op(outputs, xs, dummies, retain_graph, detach=False), dummies, vs, detach=detach)
+
+
+def jacobian_vector_product(
+    f: Tensors, x: Tensors, v: Tensors, retain_graph: bool = True, detach: bool = True
+) -> tuple[Tensor, ...]:
+    return R_op(f, x, v, retain_graph, detach)

@@ -1,0 +1,1 @@
+"""The helpers that BackPACK scripts and users' own extensions call."""
