@@ -186,4 +186,5 @@ def _run(
     memory = (result, torch.from_numpy(report), scratch(parts * own))
     weight_gradients(parts, x, g, scales, keep, *memory, x_image, g_image, tiling, work)
     norms, masked_norms, energies = report.sum(1).T.copy()
-    return _Report(norms, masked_norms, np.flatnonzero(energies > _MOST_ENERGY * norms).tolist())
+    trusted = np.isfinite(energies) & (energies / _MOST_ENERGY <= norms)
+    return _Report(norms, masked_norms, np.flatnonzero(~trusted).tolist())
