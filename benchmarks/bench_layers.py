@@ -14,7 +14,7 @@ from benchmarks import workloads
 from benchmarks.timing import interleaved
 
 FORMATS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
-GROUP_NORM_SHAPES = [(16, 32, 64, 64), (2, 320, 64, 64), (16, 256, 8, 8), (16, 512, 4, 4)]
+GROUP_NORM_SHAPES = [(16, 32, 64, 64), (2, 320, 64, 64), (16, 128, 16, 16), (16, 512, 4, 4)]
 STANDARDISED_SHAPES = [(16, 64, 32, 32), (16, 256, 8, 8), (16, 512, 4, 4)]
 MODULATED_SHAPES = [
     (16, 512, 4, 4),

@@ -52,7 +52,7 @@ def test_kernels_match_their_twin(lanes, problem, activation, channels_last, gra
     groups, shape = problem
     x, weight, bias, grad = draw(shape, channels_last)
     grad = stock.packed(grad, grad_channels_last)
-    rows = weight.expand(shape[:2]), bias.expand(shape[:2])
+    rows = weight.expand(shape[:2]), bias[:, None].repeat(1, shape[0]).T
     with forced_lanes(lanes):
         output, statistics = tuned.forward(x, *rows, groups, 1e-3, activation)
         grads = tuned.backward(grad, x, *rows, statistics, activation)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from matplotlib.image import imread
 
+import eachgrad as eg
 from tests.gradients.battery import assert_losses_exact, slow_parts
 from tests.privacy.fashion_files import write_fashion_files
 
@@ -22,7 +23,8 @@ def test_it_trains_and_saves_a_grid(example, monkeypatch, capsys, tmp_path):
     write_fashion_files(tmp_path)
     options = "--data . --steps 2 --batch-size 4 --epsilon 0.5 --seed 0"
     monkeypatch.setattr(sys, "argv", ["style_gan.py", *options.split()])
-    example.main()
+    with eg.tuned_kernels(False):
+        example.main()
     assert 0.45 < float(re.search(r"ε = ([\d.]+)", capsys.readouterr().out)[1]) <= 0.5
     grid = imread("samples.png")
     assert grid.shape[:2] == (300, 360)

@@ -8,12 +8,14 @@ The twin is `stock_group_norm`.
 """
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from eachgrad.kernels import pages
 from eachgrad.kernels.compiling import Kernel, helper, share
 from eachgrad.kernels.group_norm_sweeps import (
     ACTIVATIONS,
@@ -29,12 +31,14 @@ from eachgrad.kernels.group_norm_sweeps import (
     Tile,
     sweep,
 )
-from eachgrad.kernels.streams import as_stored, is_readable
-from eachgrad.kernels.threads import parts_for
+from eachgrad.kernels.streams import as_doubles, as_stored, is_readable
+from eachgrad.kernels.threads import parts_for, scratch
 from eachgrad.kernels.vectors import shifted
 
 _CACHE_LINE = 16  # float32 values; also the widest vector
+_ROOM_ROWS = TABLE_ROWS + 4  # a part's scratch: its table, then two rows of float64 sums
 _WORTH_A_THREAD = 1 << 14  # values
+_PARTS_PER_THREAD = 8  # so that a thread that starts late holds nobody up
 # E[x²] − E[x]² is trusted while the squared mean is within this many variances.
 _TRUSTED_RATIO = 4.0
 
@@ -57,10 +61,11 @@ def forward(
     if not is_readable(x.dtype):
         out, statistics = forward(x.float(), weight, bias, groups, eps, activation)
         return out.to(x.dtype), statistics
-    out = torch.empty_like(x)
+    out = pages.empty_like(x)
     statistics = x.new_empty(x.shape[0], groups, 2, dtype=torch.float64)
-    given = weight.contiguous(), bias.contiguous(), statistics
-    _run(False, groups, activation, (x, x, out), *given, weight, bias, float(eps))
+    _run(
+        False, groups, activation, (x, x, out), (weight, bias), statistics, weight, bias, float(eps)
+    )
     return out, statistics
 
 
@@ -76,23 +81,45 @@ def backward(
     if not is_readable(x.dtype):
         wide, *rest = backward(grad.float(), x.float(), weight, bias, statistics, activation)
         return wide.to(x.dtype), rest[0], rest[1]
-    x_grad = torch.empty_like(x)
+    x_grad = pages.empty_like(x)
     if grad.stride() != x.stride():
         grad = x_grad.copy_(grad)
-    given = weight.contiguous(), bias.contiguous(), statistics.contiguous()
+    given = (x, grad, x_grad), (weight, bias), statistics.contiguous()
     grads = weight.new_empty(weight.shape), bias.new_empty(bias.shape)
-    _run(True, statistics.shape[1], activation, (x, grad, x_grad), *given, *grads, 0.0)
+    _run(True, statistics.shape[1], activation, *given, *grads, 0.0)
     return x_grad, *grads
 
 
 def _run(
-    is_backward: bool, groups: int, activation: str | None, data: tuple[Tensor, ...], *rest: Any
+    is_backward: bool,
+    groups: int,
+    activation: str | None,
+    data: tuple[Tensor, Tensor, Tensor],
+    affine: tuple[Tensor, Tensor],
+    *rest: Any,
 ) -> None:
     x = data[0]
-    samples, channels = x.shape[:2]
-    positions, group_size = x.numel() // (samples * channels), channels // groups
     threads = parts_for(x.numel() // _WORTH_A_THREAD)
-    if positions > 1 and x.is_contiguous():
+    parts, work, tile = _plan(x.shape, x.is_contiguous(), groups, activation, is_backward, threads)
+    weight, bias = (rows if rows.stride(1) == 1 else rows.contiguous() for rows in affine)
+    room = scratch(parts * _ROOM_ROWS * tile.columns)
+    strides = weight.stride(0), bias.stride(0)
+    _group_norm(parts, work, tile, room, *map(as_stored, data), weight, bias, strides, *rest)
+
+
+@lru_cache(maxsize=256)
+def _plan(
+    shape: torch.Size,
+    is_contiguous: bool,
+    groups: int,
+    activation: str | None,
+    is_backward: bool,
+    threads: int,
+) -> tuple[int, _Work, Tile]:
+    """Return the number of parts, and the tiles that they share out."""
+    samples, channels = shape[:2]
+    positions, group_size = math.prod(shape[2:]), channels // groups
+    if positions > 1 and is_contiguous:
         stride, cuts = 0, groups
     else:
         stride, cuts = channels, _cuts_per_sample(samples, groups, group_size, threads)
@@ -100,10 +127,7 @@ def _run(
     tile = Tile(width, positions, stride, -(-width // _CACHE_LINE) * _CACHE_LINE)
     mode = ACTIVATIONS.index(activation), int(is_backward)
     work = _Work(samples * cuts, cuts, groups // cuts, group_size, *mode)
-    parts = min(threads, work.tiles)
-    tables = x.new_zeros(parts, TABLE_ROWS, tile.columns, dtype=torch.float32)
-    sums = x.new_empty(parts, 2, tile.columns, dtype=torch.float64)
-    _group_norm(parts, work, tile, tables, sums, *map(as_stored, data), *rest)
+    return min(threads * _PARTS_PER_THREAD, work.tiles) if threads > 1 else 1, work, tile
 
 
 def _cuts_per_sample(samples: int, groups: int, group_size: int, threads: int) -> int:
@@ -205,21 +229,23 @@ def _group_norm(
     parts: int,
     work: _Work,
     tile: Tile,
-    tables: Any,
-    all_sums: Any,
+    room: Any,
     x: Any,
     grad: Any,
     out: Any,
     weights: Any,
     biases: Any,
+    row_strides: tuple[int, int],
     all_statistics: Any,
     weight_grads: Any,
     bias_grads: Any,
     eps: float,
 ) -> None:
     """Both directions are one kernel, so that the sweeps are compiled once."""
-    table = shifted(tables, part * TABLE_ROWS * tile.columns)
-    sums = shifted(all_sums, part * 2 * tile.columns)
+    table = shifted(room, part * _ROOM_ROWS * tile.columns)
+    sums = as_doubles(shifted(table, TABLE_ROWS * tile.columns))
+    for column in range(TABLE_ROWS * tile.columns):
+        table[column] = 0.0
     # A planar tile is one group, whose moments need no break between channels.
     merged = Tile(np.int64(1), tile.channels * tile.positions, tile.stride, tile.columns)
     begin, end = share(work.tiles, part, parts)
@@ -227,7 +253,9 @@ def _group_norm(
         start, first = _tile_start(index, work, tile), index * tile.channels
         source, given, target = shifted(x, start), shifted(grad, start), shifted(out, start)
         statistics = shifted(all_statistics, 2 * index * work.groups_per_tile)
-        weight = shifted(weights, first)
+        sample, cut = index // work.tiles_per_sample, index % work.tiles_per_sample
+        weight = shifted(weights, sample * row_strides[0] + cut * tile.channels)
+        bias = shifted(biases, sample * row_strides[1] + cut * tile.channels)
         if not work.backward:
             for channel in range(tile.channels):
                 table[PIVOT * tile.columns + channel] = 0.0
@@ -236,7 +264,7 @@ def _group_norm(
                 sweep(np.int64(MOMENTS), source, given, target, table, sums, shape)
                 if _gather_statistics(statistics, table, sums, work, tile, eps):
                     break
-        _fill_table(table, statistics, weight, shifted(biases, first), work, tile)
+        _fill_table(table, statistics, weight, bias, work, tile)
         step = (GRAD_SUMS if work.backward else NORMALISE) + work.activation
         sweep(step, source, given, target, table, sums, tile)
         if work.backward:

@@ -6,13 +6,16 @@ one step to every value. The step gets its channel's coefficients from a table, 
 store, two terms to add up by channel, or both.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
+
+from llvmlite import ir
 
 from eachgrad.kernels import streams, vectors
 from eachgrad.kernels.compiling import routine
-from eachgrad.kernels.emitting import Register, Symbol, loop, unrolled
+from eachgrad.kernels.emitting import INT32, Register, Symbol, loop, unrolled
 from eachgrad.kernels.vectors import keep_small, lanes, shifted
 
 
@@ -31,12 +34,29 @@ MOMENTS, INPUT_GRAD, NORMALISE, GRAD_SUMS = 0, 1, 2, 5
 ACTIVATIONS = (None, "relu", "silu")
 # How many terms a float32 lane adds up before its sum moves to float64.
 _BLOCK = 64
+_REREAD_BLOCK = 1 << 15  # values
 # Vectors that go through a step in lockstep, to hide the latency of SiLU's long chain.
 _BUNDLE = 4
+
+# Adding this rounds a float32 to a whole number, and leaves its biased exponent in the lowest bits.
+_ROUNDER = 1.5 * 2**23 + 127
+# The minimax polynomial for 2^f between −1/2 and 1/2, highest power first. It errs by 1e-7.
+_EXP2 = (0.00132647271, 0.00967151286, 0.0555073375, 0.240222421, 0.693146978, 1.0)
 
 _Read = Callable[[], Symbol]
 _Row = Callable[[int], Symbol]
 _Outcome = tuple[Symbol | None, Sequence[Symbol]]
+
+
+def _one_plus_exp_minus(z: Symbol) -> Symbol:
+    """1 + e^−z, to 2e-7 and z's own rounding. It takes fewer steps than `vectors.exp`."""
+    power = vectors.at_most(vectors.at_least(z, -87.0), 87.0) * -math.log2(math.e)
+    rounded: Symbol = power + _ROUNDER
+    fraction = power + (_ROUNDER - rounded)
+    series = reduce(lambda total, term: total * fraction + term, _EXP2[1:], z.like(_EXP2[0]))
+    words = ir.VectorType(INT32, z.lanes)
+    exponent = z.builder.shl(z.builder.bitcast(rounded.value, words), words([23] * z.lanes))
+    return series * z.holding(z.builder.bitcast(exponent, z.value.type)) + 1.0
 
 
 def _moments(centred: Symbol, read_grad: _Read, row: _Row) -> _Outcome:
@@ -50,7 +70,7 @@ def _input_grad(centred: Symbol, read_grad: _Read, row: _Row) -> _Outcome:
 def _normalise(activation: str | None, centred: Symbol, read_grad: _Read, row: _Row) -> _Outcome:
     z = centred * row(SCALE) + row(SHIFT)
     if activation == "silu":
-        return z / (1.0 + vectors.exp(-z)), ()
+        return z / _one_plus_exp_minus(z), ()
     return vectors.at_least(z, 0.0) if activation else z, ()
 
 
@@ -58,7 +78,7 @@ def _grad_sums(activation: str | None, centred: Symbol, read_grad: _Read, row: _
     """Take the gradient back through the activation, and store it for `_input_grad`."""
     grad, z = read_grad(), centred * row(SCALE) + row(SHIFT)
     if activation == "silu":
-        sigmoid = 1.0 / (1.0 + vectors.exp(-z))
+        sigmoid = 1.0 / _one_plus_exp_minus(z)
         grad = grad * sigmoid * (1.0 + z * (1.0 - sigmoid))
     elif activation == "relu":
         grad = vectors.where_less(z.like(0.0), z, grad, 0.0)
@@ -85,8 +105,12 @@ def sweep(step: int, x: Any, grad: Any, out: Any, table: Any, sums: Any, tile: T
     for column in range(2 * columns):
         sums[column] = 0.0
     if tile.stride:
-        for first in range(0, tile.positions, _BLOCK):
-            count = min(_BLOCK, tile.positions - first)
+        # A step without terms is a second reading, and the tile's end is likeliest to be in cache.
+        rereads = INPUT_GRAD <= step < GRAD_SUMS
+        block = _REREAD_BLOCK // tile.channels + 1 if rereads else _BLOCK
+        for done in range(0, tile.positions, block):
+            count = min(block, tile.positions - done)
+            first = tile.positions - done - count if rereads else done
             _across_channels(step, (x, grad, out), table, tile, first, count)
             for column in range(2 * columns):
                 sums[column] += table[FIRST_SUM * columns + column]

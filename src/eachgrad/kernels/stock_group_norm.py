@@ -23,6 +23,8 @@ def packed(x: Tensor, channels_last: bool) -> Tensor:
     """x without gaps in one of the two layouts, for any rank. It is copied only if it must be."""
     if not channels_last:
         return x.contiguous()
+    if x.ndim == 4:
+        return x.contiguous(memory_format=torch.channels_last)
     moved = x.movedim(1, -1)
     return x if moved.is_contiguous() else moved.contiguous().movedim(-1, 1)
 

@@ -15,7 +15,7 @@ from numba.core.registry import cpu_target
 from torch import Tensor
 
 from eachgrad.kernels import vectors
-from eachgrad.kernels.emitting import FLOAT, INT32, PointerType, Symbol, VectorType
+from eachgrad.kernels.emitting import FLOAT, INT32, PointerType, Symbol, VectorType, unrolled
 
 _STORED = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
 _INT16 = ir.IntType(16)
@@ -37,6 +37,13 @@ def is_readable(dtype: torch.dtype) -> bool:
 def with_lanes(pointer: Symbol, lanes: int) -> Symbol:
     """The same address, for vectors of another width. Wide ones take several registers."""
     return pointer.holding(pointer.value, PointerType(pointer.kind.dtype, lanes))
+
+
+@unrolled
+def as_doubles(pointer: Any) -> Any:
+    """The same address, for single float64 values."""
+    value = pointer.builder.bitcast(pointer.value, ir.DoubleType().as_pointer())
+    return pointer.holding(value, PointerType(types.float64, pointer.lanes))
 
 
 def read(pointer: Symbol, count: Symbol | None) -> Symbol:

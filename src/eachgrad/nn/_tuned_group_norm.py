@@ -1,5 +1,8 @@
 """The tuned GroupNorm kernels as an autograd operation."""
 
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,8 +19,11 @@ FEWEST_VALUES = 200_000
 
 
 def is_eligible(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
-    parameters = [tensor for tensor in (weight, bias) if tensor is not None]
-    return _can_run([x], parameters) and x.numel() >= FEWEST_VALUES
+    if torch.compiler.is_compiling():  # before any size is compared, which would add a guard
+        return False
+    # The stock path would copy any other layout there and back.
+    pays = x.numel() * (1 if x.is_contiguous() else 3) >= FEWEST_VALUES
+    return pays and _can_run([x], [tensor for tensor in (weight, bias) if tensor is not None])
 
 
 def forward(
@@ -54,22 +60,19 @@ class TunedGroupNorm(torch.autograd.Function):
         eps: float,
         activation: str | None,
     ) -> Tensor:
-        from eachgrad.kernels import group_norm as tuned  # loads Numba
-
-        output, statistics = tuned.forward(x, weight, bias, groups, eps, activation)
+        output: Tensor
+        output, statistics = _kernels().forward(x, weight, bias, groups, eps, activation)
         ctx.save_for_backward(x, weight, bias, statistics)
         ctx.groups, ctx.eps, ctx.activation = groups, eps, activation
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        from eachgrad.kernels import group_norm as tuned
-
         x, weight, bias, statistics = ctx.saved_tensors
         # Hooks on saved tensors may hand them back with other strides or less precision.
         intact = statistics.dtype == torch.float64 and x.shape == grad.shape
         if intact and not torch.is_grad_enabled() and _can_run([grad, x], [weight, bias]):
-            grads = tuned.backward(grad, _packed(x), weight, bias, statistics, ctx.activation)
+            grads = _kernels().backward(grad, _packed(x), weight, bias, statistics, ctx.activation)
         else:
             tensors = widened(grad), widened(x), weight, bias
             grads = stock.backward(*tensors, ctx.groups, ctx.eps, ctx.activation)
@@ -79,6 +82,12 @@ class TunedGroupNorm(torch.autograd.Function):
 @sample_dims(TunedGroupNorm)
 def _sample_dims(ctx: Any, dim: int) -> tuple[int, ...] | None:
     return (0, 0, 0) if dim == 0 else None
+
+
+@cache
+def _kernels() -> ModuleType:
+    """Imported on first use, because it loads Numba."""
+    return import_module("eachgrad.kernels.group_norm")
 
 
 def _can_run(data: list[Tensor], parameters: list[Tensor]) -> bool:
