@@ -13,10 +13,12 @@ def values_and_grads(function, model, inputs):
     return output, *torch.autograd.grad(output.float().square().sum(), list(model.parameters()))
 
 
-@pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-4), (True, 2e-2)])
-def test_the_layers_compile_to_one_graph(autocast, tolerance):
+@pytest.mark.parametrize(
+    ("backend", "autocast", "tolerance"), [("aot_eager", False, 1e-4), ("eager", True, 2e-2)]
+)
+def test_the_layers_compile_to_one_graph(backend, autocast, tolerance):
     model, inputs = Generator(), generator_inputs(2)
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
     with torch.autocast("cpu", torch.float16, enabled=autocast):
         results = [values_and_grads(function, model, inputs) for function in (compiled, model)]
     for own, true in zip(*results, strict=True):

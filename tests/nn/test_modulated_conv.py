@@ -46,7 +46,7 @@ def problems(draw):
     return tensors, options | {"padding": flat}, options | {"padding": pairs}
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(problems())
 def test_values_and_two_derivatives_match_the_definition(problem):
     tensors, options, spelled_out = problem

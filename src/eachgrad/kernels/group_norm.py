@@ -247,7 +247,8 @@ def _group_norm(
     for column in range(TABLE_ROWS * tile.columns):
         table[column] = 0.0
     # A planar tile is one group, whose moments need no break between channels.
-    merged = Tile(np.int64(1), tile.channels * tile.positions, tile.stride, tile.columns)
+    one: Any = np.int64(1)  # a literal would give the tuple another type
+    merged = Tile(one, tile.channels * tile.positions, tile.stride, tile.columns)
     begin, end = share(work.tiles, part, parts)
     for index in range(begin, end):
         start, first = _tile_start(index, work, tile), index * tile.channels

@@ -60,11 +60,10 @@ class TunedGroupNorm(torch.autograd.Function):
         eps: float,
         activation: str | None,
     ) -> Tensor:
-        output: Tensor
         output, statistics = _kernels().forward(x, weight, bias, groups, eps, activation)
         ctx.save_for_backward(x, weight, bias, statistics)
         ctx.groups, ctx.eps, ctx.activation = groups, eps, activation
-        return output
+        return output  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
