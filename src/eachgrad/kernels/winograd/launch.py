@@ -39,7 +39,7 @@ _LEAST_FILLED = 1 / 40
 # The transforms mix a tile's pixels, so a huge one that meets only zeros leaves an error where the
 # direct method has none. The error is about 1e-6 of the root of the sum of |x|^2 |g|^2 over tiles.
 # That sum is usually four times the squared norm; beyond this many times, stock kernels take over.
-_MOST_ENERGY = 24**2
+_MOST_ENERGY = 16**2
 
 
 class _Report(NamedTuple):
