@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 from scipy.stats import beta
 from torch.utils.data import TensorDataset
@@ -25,21 +25,24 @@ def noiseless_sum(case, records, **options):
 
 
 @pytest.mark.parametrize("name", CASES)
-@settings(max_examples=3)
-@given(data=st.data())
-def test_removing_a_record_moves_the_sum_by_at_most_the_bound(name, data):
-    # Rotating by the case's place makes the few examples of all the cases cover every mixture.
-    def choose(*options):
-        shift = list(CASES).index(name) // (1 if len(options) > 2 else 1 + len(drawn))
-        drawn.append(data.draw(st.integers(0, len(options) - 1)))
-        return options[(drawn[-1] + shift) % len(options)]
+def test_removing_a_record_moves_the_sum_by_at_most_the_bound(name):
+    @seed(name)  # Each case gets other examples. All start from the first value of each list.
+    @settings(max_examples=4, phases=[Phase.generate])  # Shrinking would take minutes.
+    @given(
+        dtype=st.sampled_from([torch.float32, torch.float64]),
+        factor=st.sampled_from([math.nan, math.inf, 1.0, 1e3, 1e8, 1e18, 1e30]),
+        removed=st.integers(0, N - 1),
+        bound=st.floats(1e-4, 1.0),
+        sparsity=st.sampled_from([0.7, 0.0]),
+        clipping=st.sampled_from(["flat", "per_layer", "automatic"]),
+    )
+    def holds(**example):
+        assert_bounded(CASES[name](), **example)
 
-    case, drawn = CASES[name](), []
-    dtype, sparsity = choose(torch.float32, torch.float64), choose(0.7, 0.0)
-    factor = choose(1.0, 1e3, 1e8, 1e18, 1e30, math.inf, math.nan)
-    removed, bound = choose(*range(N)), choose(1e-2, 1.0, 1e-4, 0.1)
-    clipping = choose("flat", "per_layer", "automatic")
+    holds()
 
+
+def assert_bounded(case, dtype, factor, removed, bound, sparsity, clipping):
     case.model.to(dtype)
     *case.inputs, case.targets = columns = [
         column.to(dtype) if column.is_floating_point() else column
@@ -63,14 +66,14 @@ def audit():
     """
     canaries, steps, scores = 1000, 4, []
     gradients = 100 * torch.eye(canaries, 2 * canaries)
-    for seed in range(6):
+    for run in range(6):
         options = {
             "batch_size": canaries // 2,
             "steps": steps,
             "noise_multiplier": 3.0,
             "delta": DELTA,
         }
-        trainer, released_sum = linear_trainer(gradients, seed=seed, **options)
+        trainer, released_sum = linear_trainer(gradients, seed=run, **options)
         scores.append(sum(released_sum() for _ in range(steps)).view(2, canaries))
     present, absent = torch.cat(scores, 1)
     threshold = 2 * absent[::10].std()  # The tenth that sets it takes no part in the count.

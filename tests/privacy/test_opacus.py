@@ -2,9 +2,7 @@
 
 import copy
 import dataclasses
-import io
 import weakref
-from pathlib import Path
 
 import opacus
 import pytest
@@ -17,51 +15,11 @@ from torch.utils.data import DataLoader, StackDataset, TensorDataset, WeightedRa
 
 from eachgrad import EachgradError, InvalidArgument, SamplesInteract
 from eachgrad.compat.opacus import BatchMemoryManager, ModuleValidator, PrivacyEngine
-from eachgrad.privacy import epsilon_for
 from tests.privacy.helpers import clipped, gradient_rows, movement, small_case, trainer_for, weights
+from tests.privacy.opacus_loop import Loop, expected_sum, spent
 from tests.zoo import CASES, MIXING
 
 pytestmark = pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Full backward hook")
-FIXTURE = Path(__file__).parent / "fixtures" / "engine-v1.pt"
-
-
-class Loop:
-    """By default one noiseless step over all the records, which subtracts the clipped sum."""
-
-    def __init__(self, case=None, engine=None, batch_size=None, loader=None, **options):
-        self.case = case = case or small_case()
-        self.engine = engine or PrivacyEngine()
-        dataset = TensorDataset(*case.inputs, case.targets)
-        make = self.engine.make_private_with_epsilon if "epochs" in options else None
-        defaults = {"max_grad_norm": 1.0} | ({} if make else {"noise_multiplier": 0.0})
-        self.model, self.optimizer, *self.criterion, self.loader = (
-            make or self.engine.make_private
-        )(
-            module=case.model,
-            optimizer=torch.optim.SGD(case.model.parameters(), lr=len(dataset), momentum=0.5),
-            data_loader=loader or DataLoader(dataset, batch_size or len(dataset), shuffle=True),
-            **defaults | options,
-        )
-
-    def loss(self, batch):
-        return self.case.losses(self.model(*batch[:-1]), batch[-1]).mean()
-
-    def epoch(self, loader=None, loss=None):
-        for batch in loader or self.loader:
-            self.optimizer.zero_grad()
-            (loss or self.loss)(batch).backward()
-            self.optimizer.step()
-
-    def moved(self, **options):
-        return movement(self.case.model, lambda: self.epoch(**options))
-
-
-def expected_sum(case):
-    return clipped(gradient_rows(case), 1.0).sum(0)
-
-
-def spent(steps, noise=1.0, rate=1 / 3):
-    return epsilon_for(noise_multiplier=noise, sample_rate=rate, steps=steps, delta=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -389,36 +347,3 @@ def test_copies_are_plain_models_and_kept_losses_hold_no_activations():
     assert [activation() for activation in activations] == [None, None]
     assert "_module.0.weight" in loop.model.state_dict()
     assert loop.model.to_standard_module() is loop.case.model
-
-
-def saved_by(engine, path):
-    loop = Loop(engine=engine, noise_multiplier=1.0)
-    loop.epoch()
-    parts = {"module": loop.model, "optimizer": loop.optimizer}
-    engine.save_checkpoint(path=path, checkpoint_dict={"epoch": 1}, **parts)
-    return loop
-
-
-@pytest.mark.parametrize("source", ["path", "buffer", "opacus", "fixture"])
-def test_checkpoints(source, tmp_path):
-    file = {"buffer": io.BytesIO(), "fixture": FIXTURE}.get(source, tmp_path / "run.pt")
-    if source != "fixture":
-        saved_by(opacus.PrivacyEngine() if source == "opacus" else PrivacyEngine(), file)
-    if source == "buffer":
-        file.seek(0)
-    loop = Loop(noise_multiplier=1.0)
-    rest = loop.engine.load_checkpoint(path=file, module=loop.model, optimizer=loop.optimizer)
-    assert (rest["epoch"], len(loop.optimizer.state)) == (1, 4)
-    assert_close(dict(loop.model.state_dict()), dict(rest["module_state_dict"]))
-    loop.epoch()
-    assert loop.engine.get_epsilon(1e-5) == pytest.approx(spent(2, rate=1.0))
-
-
-def test_loading_never_lowers_epsilon_and_never_unpickles(tmp_path):
-    loop = saved_by(PrivacyEngine(), tmp_path / "run.pt")
-    loop.epoch()
-    parts = {"path": tmp_path / "run.pt", "module": loop.model, "optimizer": loop.optimizer}
-    loop.engine.load_checkpoint(**parts)
-    assert loop.engine.get_epsilon(1e-5) == spent(2, rate=1.0)
-    with pytest.raises(InvalidArgument, match="weights_only"):
-        loop.engine.load_checkpoint(**parts, torch_load_kwargs={"weights_only": False})

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tqdm.auto import tqdm
 
-_ACCOUNTING_SHARE = 0.01  # Of the time, at most: the accountant can cost more than a step.
+_ACCOUNTING_SHARE = 0.02  # Of the time, at most: the accountant can cost more than a step.
 
 
 def rounded_up(epsilon: float, decimals: int = 3) -> str:
@@ -26,6 +26,7 @@ def run_with_bar(
             step()
             start = time.monotonic()
             if start >= due or done() >= total:
+                before = time.thread_time()
                 bar.set_postfix_str(f"ε={rounded_up(epsilon())} at step {done()}", refresh=False)
-                due = start + max(1.0, (time.monotonic() - start) / _ACCOUNTING_SHARE)
+                due = start + max(1.0, (time.thread_time() - before) / _ACCOUNTING_SHARE)
             bar.update(done() - bar.n)
