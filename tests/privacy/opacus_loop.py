@@ -1,6 +1,5 @@
 """Opacus's usual loop, on either engine."""
 
-
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from eachgrad import InvalidArgument, SamplesInteract
 from eachgrad.privacy import replace_batch_norm
 from tests.privacy.helpers import assert_state, movement, state_of, trainer_for
-from tests.zoo import MIXING, Case
+from tests.zoo import CASES, MIXING, Case
 from tests.zoo.cases import squared_error
 
 
@@ -236,6 +236,19 @@ def test_autocast_passes_and_does_not_hide_mixing():
     assert movement(case.model, under_autocast(case).step).any()
     case = around(Apply(lambda x: x - x.mean(0)), first=True)
     assert_refused(case, "layer 0", under_autocast(case))
+
+
+def test_a_record_whose_gradient_is_mostly_rounding_does_not_stop_the_run():
+    case = CASES["encoder_batch_first"]()
+    case.inputs[0][0] *= 1e8
+    case.targets[0] *= 1e8
+    assert movement(case.model, trainer_for(case, seed=0).step).any()
+
+
+def test_sensitivity_to_the_last_bits_excuses_no_more_than_one_record():
+    case = around(Apply(lambda x: (2 * x).floor() - x.mean(0)), first=True)
+    case.inputs[0].floor_().add_(0.5)
+    assert_refused(case, "layer 0")
 
 
 def test_micro_batches_of_one_are_independent_by_construction():

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from eachgrad.privacy.model_state import Snapshot, remedy_for, state_leak
 
 GROUP = 4  # Records whose gradients are compared. The losses of a whole batch are.
 _SEED = 0
+_MOST_EXCUSED = 2  # One ill-conditioned record, and its halved copy.
 # Absolute errors in float32, for a confident prediction whose loss has cancelled to nearly zero.
 _LOSS_FLOOR, _NORM_FLOOR = 2e-6, 2e-4
 
@@ -77,6 +79,7 @@ class IndependenceCheck:
         self._start = Snapshot(model)
         self._first_writes: dict[str, Tensor | None] | None = None
         self._evolving: set[str] = set()
+        self._excused: set[int] = set()
         self._graphs: set[frozenset[str]] = set()
         self._interaction: str | None = None
         self._sightings: dict[object, Sighting] = {}
@@ -183,8 +186,32 @@ class IndependenceCheck:
             sighting = Sighting(trial, position)
             first = self._sightings.setdefault(key, sighting)
             difference = self._difference(first, sighting)
-            if difference is not None:
+            if difference is None or record in self._excused:
+                continue
+            may_excuse = len(self._excused) < _MOST_EXCUSED
+            if not (may_excuse and any(map(self._ill_conditioned, (first, sighting)))):
                 raise self._refusal(difference, first, sighting)
+            self._excused.add(record)
+
+    def _ill_conditioned(self, sighting: Sighting) -> bool:
+        """Whether the record's last bits move it as much, as a huge value in a softmax can.
+
+        Then rounding explains the difference, and one such record must not stop the run.
+        """
+        trial, position = sighting
+        gradients = trial.norms is not None
+        record = self._records[trial.company[position]]
+        company = (*trial.company[:position], len(self._records), *trial.company[position + 1 :])
+        repeated = Sighting(self._try(trial.company, trial.randomness, gradients), position)
+        if self._difference(sighting, repeated):  # It moves with no nudge at all.
+            return False
+        for steps in (3, -5):
+            self._records.append(tree_map_only(Tensor, partial(_nudge, steps), record))
+            nudged = self._try(company, trial.randomness, gradients)
+            self._records.pop()
+            if self._difference(sighting, Sighting(nudged, position)):
+                return True
+        return False
 
     @property
     def _tolerance(self) -> float:
@@ -247,6 +274,13 @@ def mixing_in_graph(operation: str) -> SamplesInteract:
 
 def _halve(tensor: Tensor) -> Tensor:
     return tensor / 2 if tensor.is_floating_point() else tensor
+
+
+def _nudge(steps: int, tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    label = (tensor == tensor.round()) & (tensor.abs() < 2**16)  # It may be cast to an integer.
+    return tensor.where(label, tensor * (1 + steps * torch.finfo(tensor.dtype).eps))
 
 
 def _differ(a: float, b: float, peers: list[float], tolerance: float, floor: float) -> bool:
