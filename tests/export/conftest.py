@@ -1,3 +1,4 @@
+import logging
 import sys
 
 import pytest
@@ -24,3 +25,9 @@ def offline():
     yield
     assert _watchers.pop() == []
     assert sys.modules["openvino.tools.ovc"] is None
+
+
+@pytest.fixture(autouse=True)
+def no_trace_log(monkeypatch):
+    """pytest listens to loggers that do not propagate, and a listener makes torch trace slowly."""
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "propagate", True)

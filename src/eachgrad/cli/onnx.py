@@ -7,7 +7,7 @@ _TARGETS = """\
 targets, and the form that each GroupNorm takes:
   onnx, openvino  one GroupNormalization
   tensorrt        the same; an instance norm for one group or rank 2
-  onnxruntime     a centred instance norm: faster on the CPU, and accurate at large means
+  onnxruntime     a centred instance norm, which its CPU provider runs faster and more accurately
 Below opset 21 there is no usable GroupNormalization, so an instance norm is written.
 
 example:
