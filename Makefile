@@ -1,41 +1,57 @@
 PYTHON ?= python3
-BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: test lint demo bench
+.PHONY: test pytest lint docs demo bench test-torch check-install
 
-test: lint
+test: lint docs pytest
+
+pytest: $(VENV)/dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -q
 
-lint: .venv/dev
+lint: $(VENV)/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-demo: .venv/examples
+docs: $(VENV)/dev
+	$(BIN)/mkdocs build --strict
+
+demo: $(VENV)/examples
 	$(BIN)/python examples/private_unet.py
 
 # `make bench ONLY=step` runs benchmarks/bench_step.py alone.
 ONLY ?= *
-bench: .venv/dev
+bench: $(VENV)/dev
 	@set -e; for file in benchmarks/bench_$(ONLY).py; do \
 		$(BIN)/python -m benchmarks.$$(basename $$file .py); \
 	done
 
-.venv/torch: constraints.txt
-	$(PYTHON) -m venv .venv
-	$(INSTALL) --requirement constraints.txt
+TORCH ?= 2.14.1
+test-torch:
+	mkdir -p .venv-$(TORCH)
+	test -f .venv-$(TORCH)/torch.txt || echo torch==$(TORCH) > .venv-$(TORCH)/torch.txt
+	$(MAKE) pytest VENV=.venv-$(TORCH) CONSTRAINTS=.venv-$(TORCH)/torch.txt
+
+check-install:
+	PYTHON=$(PYTHON) .ci/check-install
+
+$(VENV)/torch: $(CONSTRAINTS)
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --requirement $(CONSTRAINTS)
 	touch $@
 
-.venv/examples: .venv/torch pyproject.toml
+$(VENV)/examples: $(VENV)/torch pyproject.toml
 	$(INSTALL) --editable ".[examples]"
 	touch $@
 
-.venv/dev: .venv/torch pyproject.toml
+$(VENV)/dev: $(VENV)/torch pyproject.toml
 	$(INSTALL) --editable ".[dev]"
 	$(INSTALL) --no-deps backpack-for-pytorch==1.7.1 tensorrt-stubs
 	# Five of its signatures are not valid Python, which would stop mypy.
 	sed -i.orig -e 's/, in: /, in_: /' -e 's/channel_axis: int) -> IScale/channel_axis: int = ...) -> IScale/' \
-		.venv/lib/*/site-packages/tensorrt_bindings/tensorrt.pyi
+		$(VENV)/lib/*/site-packages/tensorrt_bindings/tensorrt.pyi
 	touch $@

@@ -216,6 +216,7 @@ def test_one_backward_pass_and_no_weight_gradients(name, monkeypatch):
 
 def test_importing_loads_nothing_optional():
     optional = "numba scipy onnx cryptography dp_accounting eachgrad.nn eachgrad.parallel"
-    program = f"import sys, eachgrad; print(*(m for m in {optional.split()} if m in sys.modules))"
+    program = "import sys; from eachgrad import per_sample; "
+    program += f"print(*(m for m in {optional.split()} if m in sys.modules))"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
     assert result.stdout.strip() == b""
