@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,13 +44,25 @@ def is_random(model: ir.Model) -> bool:
 
 def compare(path: Path, trials: Sequence[Trial], tolerance: float | None) -> list[Comparison]:
     """Raise unless the file gives what is expected. Without a tolerance, compare shapes alone."""
-    session = _open(path)
+    with _without_telemetry():
+        session = _open(path)
     return [_compare(session, trial, tolerance) for trial in trials]
 
 
+@contextmanager
+def _without_telemetry() -> Iterator[None]:
+    """ONNX Runtime reports to its maker unless it finds this variable when it first starts."""
+    variable = "ORT_DISABLE_TELEMETRY"
+    users_own = variable in os.environ
+    os.environ.setdefault(variable, "1")
+    try:
+        yield
+    finally:
+        if not users_own:
+            os.environ.pop(variable, None)
+
+
 def _open(path: Path) -> Any:
-    # ONNX Runtime reports to its maker unless it finds this when it first starts.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     with needs_extra("export"):
         import onnxruntime
 
