@@ -17,10 +17,20 @@ def peak_bytes(run: Callable[[], object]) -> int:
 
     That is activations, gradients and every kernel's working memory, but not weights or data.
     """
+    return max(_bytes_in_use(run))
+
+
+def held_bytes(run: Callable[[], object]) -> int:
+    """What `run` has allocated and its result still holds, such as a forward pass's activations."""
+    results = []
+    return _bytes_in_use(lambda: (results.append(run()), release_scratch()))[-1]
+
+
+def _bytes_in_use(run: Callable[[], object]) -> list[int]:
     release_scratch()
     gc.collect()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         run()
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events))
+    return list(itertools.accumulate(event.nbytes() for event in events))

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 # The server imports these once, and every rank is forked from it.
-PRELOADED = ["torch._dynamo", "torch.distributed.checkpoint", "eachgrad.parallel"]
+PRELOADED = ["torch._dynamo", "torch.distributed.checkpoint", "eachgrad.privacy.across_ranks"]
 
 
 class RankFailed(Exception):
@@ -65,7 +65,7 @@ class Group:
                 waiting.remove(pipe)
                 try:
                     reply = pipe.recv()
-                except EOFError:
+                except (EOFError, ConnectionError):
                     reply = (False, "the process ended")
                 yield self.pipes.index(pipe), *reply
 
@@ -94,7 +94,10 @@ class Group:
 
 def _serve(pipe: Connection, rank: int, size: int, folder: str, timeout: float) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["EACHGRAD_TUNED_KERNELS"] = "0"  # or every rank would compile them for itself
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):  # With more ranks than cores, gloo's threads then spin less.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     dist.init_process_group(
         "gloo",
         init_method=f"file://{folder}/store",
@@ -145,3 +148,8 @@ class Traffic(TorchDispatchMode):
     @property
     def kinds(self) -> set[str]:
         return {message.kind for message in self.messages}
+
+    def bytes_sent(self, ranks: int) -> float:
+        """A ring all-reduce sends nearly all of its tensor twice."""
+        factors = {"send": 1, "allreduce": 2 * (ranks - 1) / ranks}
+        return sum(factors[message.kind] * message.bytes for message in self.messages)

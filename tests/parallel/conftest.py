@@ -15,7 +15,14 @@ def groups():
         group.close()
 
 
-@pytest.fixture(params=[2, 3], ids=["2 ranks", "3 ranks"])
+def pytest_generate_tests(metafunc):
+    if "group" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("ranks")
+        sizes = marker.args if marker else (2, 3)
+        metafunc.parametrize("group", sizes, ids="{} ranks".format, indirect=True)
+
+
+@pytest.fixture
 def group(request, groups):
     return groups[request.param]
 

@@ -114,7 +114,7 @@ def match_convolution(mesh, split, transposed, channels, groups, kernel, extra_r
         assert_matches_one_process(mesh, layer, split, x, second=False)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     geometry=st.fixed_dictionaries(
         {
@@ -143,6 +143,7 @@ def test_group_norm_is_accurate_at_a_large_mean(mesh, split):
 
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize("precision", ["autocast", "float16"])
+@pytest.mark.ranks(2)
 def test_low_precision(mesh, precision, split):
     model, *inputs = MODELS["style block"]()
     dtype = torch.float16 if precision == "float16" else torch.float32

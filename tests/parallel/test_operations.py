@@ -11,6 +11,8 @@ from eachgrad.parallel import GatherWarning
 from tests.parallel.models import Then
 from tests.parallel.oracle import assert_matches_one_process, no_gathering, randn, sharded_copy
 
+pytestmark = pytest.mark.ranks(3)  # one of which has a neighbour on each side
+
 SHAPE = (2, 6, 13, 5)
 
 

@@ -80,6 +80,7 @@ def test_norms_and_clipped_sum(mesh, name, split):
 
 
 @pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.ranks(3)
 def test_every_quantity_under_a_mask(mesh, split):
     model, *inputs = MODELS["critic"]()
     with mock.patch("eachgrad.forms.base.CHUNK_VALUES", 1200):  # shards then chunk differently
@@ -104,6 +105,7 @@ def test_every_quantity_under_a_mask(mesh, split):
 @pytest.mark.parametrize(
     "losses_of", [in_dtensor_arithmetic, with_a_gradient_penalty, called_twice]
 )
+@pytest.mark.ranks(2)
 def test_other_losses(mesh, losses_of, split):
     model = nn.Sequential(nn.Conv2d(5, 7, 3), nn.GroupNorm(1, 7), nn.Tanh(), nn.Conv2d(7, 5, 3))
     grads, truth = gradients_and_truth(mesh, model, split, [randn(3, 5, 11, 5)], losses_of)
@@ -112,6 +114,7 @@ def test_other_losses(mesh, losses_of, split):
 
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize("count", [0, 1, 5])
+@pytest.mark.ranks(2)
 def test_any_number_of_samples(mesh, count, split):
     model, x = unsettled(critic()), randn(5, 5, 11, 6)
     sharded = sharded_copy(model, mesh, split)
@@ -132,6 +135,7 @@ OPERATIONS = {name: ANY_SPLIT[name] for name in PER_SAMPLE} | {
 
 
 @pytest.mark.parametrize("split", ["out_channels", "height"])
+@pytest.mark.ranks(3)
 def test_through_the_sharded_operations(mesh, split):
     for operation in OPERATIONS.values():
         grads, truth = gradients_and_truth(
@@ -152,6 +156,7 @@ class Gate(nn.Module):
 
 
 @pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.ranks(3)
 def test_a_nan_on_one_rank_spoils_only_its_sample(mesh, split):
     model, x = nn.Sequential(nn.Conv1d(5, 5, 1), Gate()), randn(3, 5, 7)
     x[1, 0, 0] = math.nan
@@ -161,6 +166,7 @@ def test_a_nan_on_one_rank_spoils_only_its_sample(mesh, split):
 
 
 @pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.ranks(2)
 def test_samples_that_interact_pass_the_checker(mesh, split):
     model = nn.Sequential(nn.Conv1d(5, 5, 3), nn.BatchNorm1d(5), nn.Tanh(), nn.Conv1d(5, 5, 3))
     sharded = sharded_copy(unsettled(model), mesh, split)
@@ -180,6 +186,7 @@ def test_weight_decay_on_dtensor_parameters(mesh):
 
 
 @pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.ranks(2)
 def test_one_pass_fast_rules_and_the_traffic_of_norms(mesh, split):
     model, x = MODELS["unet"]()
     sharded = sharded_copy(model.double(), mesh, split)
@@ -196,7 +203,7 @@ def test_one_pass_fast_rules_and_the_traffic_of_norms(mesh, split):
 
 
 def test_reading_after_a_step_raises(mesh):
-    sharded = sharded_copy(critic(), mesh, "out_channels")
+    sharded = sharded_copy(critic(), mesh, "in_channels")
     grads = eg.per_sample(on_the_whole_output(sharded, torch.randn(2, 5, 8, 4)), sharded)
     with torch.no_grad():
         torch._foreach_add_([sharded[0].weight], 1)
@@ -239,3 +246,32 @@ def test_is_refused_on_every_rank(mesh, name):
     losses = losses_of(model, torch.randn(6, 5, 7))
     with pytest.raises(eg.EachgradError, match=message):
         eg.per_sample(losses, model)
+
+
+@pytest.mark.ranks(2)
+def test_curvature_is_refused(mesh):
+    model = sharded_copy(nn.Conv1d(5, 6, 1), mesh, "height")
+    with pytest.raises(eg.EachgradError, match="sharded across ranks"):
+        eg.hessian(on_the_whole_output(model, torch.randn(2, 5, 7)), model).diagonal()
+
+
+def match_with_tuned_kernels(mesh, split):
+    convolutions = [nn.Conv2d(32, 32, 3, padding=1) for _ in range(2)]
+    model = nn.Sequential(
+        convolutions[0], eg.nn.GroupNorm(4, 32, activation="silu"), convolutions[1]
+    )
+    sharded, x = sharded_copy(model, mesh, split), torch.randn(2, 32, 35, 32)
+    with eg.tuned_kernels(True):
+        rows = flattened(
+            {
+                n: whole(g)
+                for n, g in eg.per_sample(on_the_shards(sharded, x), sharded).stack().items()
+            }
+        )
+    truth = flattened(one_at_a_time(on_the_shards, model.double(), [x.double()]))
+    assert (rows - truth).norm() < 1e-4 * truth.norm()
+
+
+@pytest.mark.parametrize("split", ["out_channels", "height"])
+def test_tuned_kernels_in_float32(groups, split):
+    groups[2].run(match_with_tuned_kernels, split)

@@ -47,6 +47,7 @@ def test_plain_tensors(mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.ranks(3)
 def test_every_set_of_axes(mesh, mode):
     x = randn(2, 5, 4)  # on 3 ranks, the last holds nothing of the first or last axis
     for placement in (Shard(0), Shard(1), Shard(2), Replicate()):

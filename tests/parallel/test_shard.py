@@ -45,6 +45,7 @@ def test_placements(mesh, split, weights, output):
 
 
 @pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.ranks(3)
 def test_takes_a_dtensor_in_any_placement(mesh, split):
     model = nn.Sequential(nn.Conv2d(5, 6, 3, padding=1), nn.GroupNorm(2, 6), nn.Tanh()).double()
     sharded, x = sharded_copy(model, mesh, split), randn(4, 5, 4, 7).requires_grad_()
@@ -61,6 +62,7 @@ def test_takes_a_dtensor_in_any_placement(mesh, split):
 
 
 @pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.ranks(2)
 def test_gradient_penalty_in_dtensor_arithmetic(mesh, split):
     model, x = nn.Sequential(nn.Conv2d(5, 7, 3), nn.Tanh()).double(), randn(2, 5, 9, 4)
     results = []
@@ -83,6 +85,7 @@ def test_sharded_modules_chain(mesh):
 
 
 @pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.ranks(2)
 def test_parts_copies_and_inference_mode(mesh, split):
     model, x = MODELS["unet"]()
     sharded = sharded_copy(model.double(), mesh, split)
@@ -101,6 +104,7 @@ class Checkpointed(nn.Sequential):
 
 
 @pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.ranks(2)
 def test_checkpointed_blocks_and_tied_weights(mesh, split):
     blocks = [
         nn.Sequential(nn.Conv2d(5, 5, 3, padding=1), nn.GroupNorm(1, 5), nn.Dropout(), nn.SiLU())
@@ -190,6 +194,7 @@ def train(model, optimizer, x):
 
 
 @pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.ranks(2)
 def test_training_and_checkpoints_move_between_sharded_and_plain(mesh, split, tmp_path):
     plain, x = MODELS["critic"]()
     models = [sharded_copy(plain.double(), mesh, split), copy.deepcopy(plain), plain]
@@ -264,3 +269,12 @@ def test_a_refused_model_is_left_as_it_was(mesh):
         shard(layer, mesh)
     torch.testing.assert_close(layer.state_dict(), before)
     assert type(layer(torch.ones(1, 5, 1))) is torch.Tensor
+
+
+def compile_and_compare(mesh):
+    model, x = nn.Sequential(nn.Conv1d(5, 5, 3), nn.Tanh()).double(), randn(2, 5, 9)
+    assert_same(torch.compile(sharded_copy(model, mesh, "height"), backend="eager")(x), model(x))
+
+
+def test_torch_compile_leaves_a_sharded_model_eager(groups):
+    groups[2].run(compile_and_compare)

@@ -45,6 +45,10 @@ class ShardedForward:
     earlier: Callable[..., Any] | None  # a forward that was set on the instance
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = torch.compiler.disable(self._call) if torch.compiler.is_compiling() else self._call
+        return call(*args, **kwargs)
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
         if _THREAD.call is not None:
             return self._run(_THREAD.call, args, kwargs)
         _THREAD.call = call = _Call()
@@ -137,7 +141,7 @@ class ShardedForward:
         ]
         plain = [x for x in leaves if isinstance(x, Tensor) and not isinstance(x, DTensor)]
         device = self.ranks.mesh.device_type
-        contents = sum(checksum(x).to(device) for x in plain)
+        contents = sum(checksum(x).to(device) for x in plain if x.layout == torch.strided)
         generators = [torch.random, *([] if device == "cpu" else [torch.get_device_module(device)])]
         states = [generator.get_rng_state() for generator in generators]
         randomness = digest(b"".join(state.numpy().tobytes() for state in states))

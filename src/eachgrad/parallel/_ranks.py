@@ -13,6 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 Spans = tuple[tuple[int, int], ...]  # [start, stop) ranges of indices, laid end to end
 Holdings = tuple[Spans, ...]  # what each rank holds along one dimension
 
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -48,7 +50,7 @@ class Ranks:
     def copy_first(self, x: Tensor) -> None:
         """Overwrite ``x`` with the first rank's."""
         message = x.detach().to(self.mesh.device_type).contiguous()
-        dist.broadcast(message.view(-1).view(torch.uint8), group=self.group, group_src=0)
+        dist.broadcast(_flat(message).view(torch.uint8), group=self.group, group_src=0)
         x.detach().copy_(message)
 
     def dissenters(self, facts: Sequence[int | Tensor]) -> list[list[int]]:
@@ -98,10 +100,15 @@ def digest(description: object) -> int:
 
 def checksum(x: Tensor) -> Tensor:
     """An integer that changes with a tensor's bytes, and with the order of its rows."""
-    rows = len(x) if x.ndim and len(x) else 1
-    data = x.detach().contiguous().view(-1).view(torch.uint8)
-    sums = data.view(rows, len(data) // rows).sum(1)
-    return (sums * torch.arange(1, rows + 1, device=x.device)).sum()
+    rows, words = len(x) if x.ndim and len(x) else 1, _WORDS.get(x.itemsize, torch.int64)
+    data = _flat(x.detach().contiguous()).view(words)
+    sums = data.view(rows, len(data) // rows).sum(1, dtype=words)  # a wider sum would copy x
+    return (sums * torch.arange(1, 2 * rows, 2, device=x.device)).sum()
+
+
+def _flat(contiguous: Tensor) -> Tensor:
+    """A single value can have any stride, and a change of dtype needs a stride of 1."""
+    return contiguous.as_strided((contiguous.numel(),), (1,))
 
 
 def resized(shape: Sequence[int], dim: int, length: int) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NoReturn, Self
 
@@ -36,6 +37,12 @@ class Stream:
     def __init__(self, key: bytes, counter: bytes) -> None:
         self._key, self._counter = key, counter
         self._cipher = Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor()
+        self._parts_taken = 0
+
+    def take_parts(self, count: int) -> range:
+        """The numbers of the next unused parts, so that a second caller never repeats the first."""
+        self._parts_taken += count
+        return range(self._parts_taken - count, self._parts_taken)
 
     def part(self, number: int) -> "Stream":
         """One of many streams of 64 GiB each, for work that threads take in any order."""
@@ -88,10 +95,10 @@ class Key:
         self._secret = secret
 
     @classmethod
-    def create(cls, seed: int | None = None) -> Self:
-        """Take the secret from the operating system, or derive it from ``seed``."""
+    def create(cls, seed: int | None = None, source: Callable[[int], bytes] | None = None) -> Self:
+        """Derive the secret from ``seed``, or take it from ``source`` or the operating system."""
         if seed is None:
-            return cls(os.urandom(KEY_BYTES))
+            return cls((source or os.urandom)(KEY_BYTES))
         return cls(hashlib.sha256(f"eachgrad seed {seed}".encode()).digest()[:KEY_BYTES])
 
     def stream(self, purpose: Purpose, step: int) -> Stream:

@@ -11,9 +11,9 @@ class Ledger:
     adds its steps to those taken here, since both have been released.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, own: str | None = None) -> None:
         self.entries: dict[str, int] = {}
-        self._own = uuid.uuid4().hex
+        self._own = own or uuid.uuid4().hex  # The ranks of one run share it.
 
     @property
     def total(self) -> int:

@@ -63,10 +63,11 @@ def _add_noise(
     for name, total in totals.items():
         masks = _chunks(keep[name].contiguous()) if name in keep else itertools.repeat(None)
         chunks += zip(_chunks(total), masks, strict=False)
+    parts = stream.take_parts(len(chunks))
 
     def add_to_chunk(number: int) -> None:
         values, mask = chunks[number]
-        words = stream.part(number).fill(_buffer()[: words_needed(values.numel())])
+        words = stream.part(parts[number]).fill(_buffer()[: words_needed(values.numel())])
         add_gaussian(values, words, deviation, scale, mask)
 
     large = sum(total.numel() for total in totals.values()) > _CHUNK

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +17,14 @@ from eachgrad.privacy import arguments, optimizers
 from eachgrad.privacy.batches import Batches, Collate, Records, Request, dataset_size, to_device
 from eachgrad.privacy.clipping import Clipping, accumulate
 from eachgrad.privacy.guard import Guard, Watch
-from eachgrad.privacy.keystream import Key, Purpose
+from eachgrad.privacy.keystream import Key, Purpose, Stream
+from eachgrad.privacy.ledger import Ledger
 from eachgrad.privacy.model_randomness import seeded
 from eachgrad.privacy.noise import noisy_mean
 from eachgrad.privacy.plan import Budget, Plan
 from eachgrad.privacy.progress import run_with_bar
 from eachgrad.privacy.run_state import RunState
+from eachgrad.privacy.team import join
 
 Tensors = dict[str, Tensor]
 
@@ -69,6 +72,8 @@ class PrivateTrainer:
         non_private_callback: Called with each micro-batch's losses and gradient norms.
             **These are not private**: ε does not cover them, nor any choice based on them.
         collate_fn, num_workers: As for ``DataLoader``.
+        distributed: Once ``torch.distributed`` is initialised, the ranks split each batch, unless
+            they share a sharded model. Give a process group to say which, or False for none.
     """
 
     def __init__(
@@ -97,6 +102,7 @@ class PrivateTrainer:
         non_private_callback: Callable[[Tensor, Tensor], object] | None = None,
         collate_fn: Collate | None = None,
         num_workers: int = 0,
+        distributed: "bool | torch.distributed.ProcessGroup" = True,
     ) -> None:
         arguments.instance("model", model, nn.Module)
         arguments.function("batch_losses", batch_losses)
@@ -106,13 +112,15 @@ class PrivateTrainer:
             callback=callback, non_private_callback=non_private_callback, collate_fn=collate_fn
         )
         optimizers.check_optimizer(optimizer, scheduler)
+        self._team = join(model, distributed)
+        model = self._team.model
         self._model, self._optimizer, self._batch_losses = model, optimizer, batch_losses
         self._scheduler, self._average = scheduler, average
         self._callback, self._non_private_callback = callback, non_private_callback
         self._micro_batch = arguments.optional_count("micro_batch", micro_batch)
         self._seed = arguments.optional_count("seed", seed, least=0)
         workers = arguments.count("num_workers", num_workers, least=0)
-        rule = Clipping.create(clipping, max_norm)
+        rule = Clipping.create(clipping, self._team.own_names(max_norm))
         budget = Budget.create(
             dataset_size=dataset_size(dataset),
             batch_size=batch_size,
@@ -128,8 +136,10 @@ class PrivateTrainer:
 
         parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "average": average}
         present: dict[str, Any] = {name: part for name, part in parts.items() if part is not None}
-        self._state = RunState(self._plan.settings(), present)
-        self._key = Key.create(self._seed)
+        self._team.start((self._plan.settings(), seed, micro_batch), self._records, present)
+        ledger = Ledger(self._team.random_bytes(16).hex())
+        self._state = RunState(self._plan.settings(), present, ledger)
+        self._key = Key.create(self._seed, self._team.random_bytes)
         self._batches = Batches(self._records, workers)
         # A Poisson batch can be larger than batch_size, so even 1 is checked in company.
         largest = min(max(budget.batch_size, 4), self._micro_batch or budget.dataset_size)
@@ -171,7 +181,7 @@ class PrivateTrainer:
 
     def fit(self, *, progress: bool = True) -> None:
         """Take the remaining steps, with a progress bar on standard error if ``progress``."""
-        if progress:
+        if progress and self._team.is_first:
             run_with_bar(self.step, lambda: self._state.ledger.total, self.steps, self.epsilon)
         while self.steps_left:
             self.step()
@@ -190,7 +200,7 @@ class PrivateTrainer:
         # Numbered by steps charged, not steps taken, so a rollback never meets the same noise.
         number = self._state.ledger.total
         keep = self._draw_mask(parameters, number)
-        sums = self._clipped_sum(parameters, keep, number)
+        sums = self._team.total(lambda: self._clipped_sum(parameters, keep, number), parameters)
         self._update(parameters, self._add_noise(sums, parameters, keep, number))
 
     def check(self) -> None:
@@ -203,12 +213,15 @@ class PrivateTrainer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint, whole or not at all. It is as private as the model."""
-        self._state.save(path)
+        with self._team.whole_states(self._state.parts):
+            self._state.save(path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Resume from a checkpoint with the same settings. ε never falls."""
-        self._state.load(path, dict(self._model.named_parameters()))
-        self._key = Key.create(self._seed)
+        self._team.check_same_checkpoint(path)
+        with self._team.whole_states(self._state.parts):
+            self._state.load(path, dict(self._model.named_parameters()))
+        self._key = Key.create(self._seed, self._team.random_bytes)
         self._batches.stop()
 
     def _find_parameters(self) -> Tensors:
@@ -229,12 +242,16 @@ class PrivateTrainer:
         return stream.poisson_sample(self._plan.budget.dataset_size, self.sample_rate)
 
     def _requests(self, number: int) -> list[Request]:
-        indices = self._draw_batch(number)
+        indices = self._team.own_records(self._draw_batch(number))
         pieces = indices.split(self._micro_batch or len(indices)) if len(indices) else ()
-        if self._seed is None:
-            return [Request(piece, None) for piece in pieces]
         stream = self._key.stream(Purpose.DATA, number)
-        return [Request(piece, stream.seed()) for piece in pieces]
+        return [Request(piece, self._user_seed(stream)) for piece in pieces]
+
+    def _user_seed(self, stream: Stream) -> int | None:
+        """A seed for the user's code, where its random numbers must be repeatable."""
+        if self._seed is None and not self._team.shares_batches:
+            return None
+        return self._team.own_seed(stream.seed())
 
     def _draw_mask(self, parameters: Tensors, number: int) -> Tensors:
         """The mask in force, renewed when due. It is empty while nothing is dropped."""
@@ -252,7 +269,7 @@ class PrivateTrainer:
 
     def _clipped_sum(self, parameters: Tensors, keep: Tensors, number: int) -> Tensors:
         """The sum over this step's batch, without noise. It is empty if the batch is."""
-        seed = None if self._seed is None else self._key.stream(Purpose.MODEL, number).seed()
+        seed = self._user_seed(self._key.stream(Purpose.MODEL, number))
         sums: Tensors = {}
         with (
             torch.enable_grad(),
@@ -287,7 +304,7 @@ class PrivateTrainer:
         return total
 
     def _record_losses(self, batch: Any, records: int) -> Tensor:
-        losses = self._batch_losses(to_device(batch, self._device))
+        losses = self._team.losses(self._batch_losses, to_device(batch, self._device))
         views = self._plan.views
         if not isinstance(losses, Tensor) or losses.shape != (records * views,):
             found = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else type(losses)
@@ -299,14 +316,14 @@ class PrivateTrainer:
         return losses if views == 1 else losses.view(records, views).mean(1)
 
     def _add_noise(self, sums: Tensors, parameters: Tensors, keep: Tensors, number: int) -> Tensors:
-        return noisy_mean(
-            sums,
-            parameters,
-            self._key.stream(Purpose.NOISE, number),
+        add_noise = partial(
+            noisy_mean,
+            stream=self._key.stream(Purpose.NOISE, number),
             deviation=self.noise_multiplier * self._plan.clipping.bound,
             divisor=self._plan.budget.batch_size,
             keep=keep,
         )
+        return self._team.noised(add_noise, sums, parameters)
 
     def _update(self, parameters: Tensors, grads: Tensors) -> None:
         self._state.ledger.charge()  # Before anything can see the gradients.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from eachgrad.errors import EachgradError
+from eachgrad.errors import EachgradError, NotSeparable
 from eachgrad.forms import Form, base
 from eachgrad.gradients.backward import Pass
 from eachgrad.gradients.regions import Region, Replay
@@ -17,6 +17,7 @@ from eachgrad.graph.nodes import Edge, Node
 from eachgrad.parallel._dtensor import Spread, gathered, to_local
 from eachgrad.parallel._per_sample.plan import DTENSOR_NODES, ShardedPlan, is_collective
 from eachgrad.parallel._per_sample.result import ShardedGradients
+from eachgrad.parallel._ranks import Ranks
 
 
 def run_sharded(losses: Tensor, parameters: Mapping[str, Tensor], **options: bool) -> Pass:
@@ -41,12 +42,17 @@ class _ShardedPass(Pass):
 
     def _source(self, forms: dict[str, Form], regions: Sequence[Region]) -> Source:
         plan = self.plan
-        spreads = {edge: Spread.of(p) for edge, p in plan.sharded_targets.items()}
+        ranks, spreads = (
+            plan.ranks,
+            {edge: Spread.of(p) for edge, p in plan.sharded_targets.items()},
+        )
         local = {
             name: to_local(parameter) if isinstance(parameter, DTensor) else parameter
             for name, parameter in plan.parameters.items()
         }
-        in_step = [_ShardedRegion(**vars(region), spreads=spreads) for region in regions]
+        in_step = [
+            _ShardedRegion(**vars(region), spreads=spreads, ranks=ranks) for region in regions
+        ]
         return Source(local, plan.count, plan.root.device, forms, in_step)
 
     def gradients(self) -> PerSampleGradients:
@@ -56,6 +62,7 @@ class _ShardedPass(Pass):
 @dataclass
 class _ShardedRegion(Region):
     spreads: Mapping[Edge, Spread] = field(default_factory=dict)  # Of the DTensor parameters.
+    ranks: Sequence[Ranks] = ()
 
     @property
     def size(self) -> int:
@@ -89,4 +96,17 @@ class _ShardedRegion(Region):
             return list(replay.run(sample))
         edges = list(dict.fromkeys(replay.edges.values()))
         alone = Region(self.count, dict(zip(map(str, edges), edges, strict=True)), replays=[replay])
-        return list(zip(edges, alone._one_sample(sample, {}), strict=True))
+        grads, failure = [], None
+        try:
+            grads = alone._one_sample(sample, {})
+        except NotSeparable as error:
+            failure = error
+        failed = torch.tensor(failure is not None)
+        for ranks in self.ranks:
+            failed = ranks.combined(failed.to(ranks.mesh.device_type))
+        if failed:
+            raise failure or NotSeparable(
+                f"On another rank, one sample makes {nodes.name(replay.node)} return NaN, which "
+                "cannot be kept from the others. Remove the sample, or run the samples one by one."
+            )
+        return list(zip(edges, grads, strict=True))

@@ -82,16 +82,22 @@ class ShardedPlan(Plan):
             for node in sorted(self._collectives, key=nodes.sequence_number)
             if node in self.graph.outputs and nodes.function_class(node) is not ToLocal
         ]
-        if others := self._dissenters((self.count, list(parameters), script)):
+        replayed = [nodes.name(node) for node, site in self.sites.items() if site.replayed]
+        if others := self._dissenters((self.count, list(parameters), script, replayed)):
             raise EachgradError(
                 f"Ranks {others} cannot take the backward pass that rank 0 takes. Give every rank "
                 "the same batch, loss and parameters, and leave no shard of a DTensor empty."
             )
 
+    @property
+    def ranks(self) -> list[Ranks]:
+        """The mesh dimensions that the graph spans."""
+        return list(dict.fromkeys(r for node in self._collectives for r in _ranks_of(node)))
+
     def _dissenters(self, outcome: object) -> list[int]:
         """A disagreement along one dimension of a mesh is passed on along the next."""
         found: list[int] = []
-        for ranks in dict.fromkeys(r for node in self._collectives for r in _ranks_of(node)):
+        for ranks in self.ranks:
             differ, told = ranks.dissenters([digest(outcome), bool(found)])
             found = found or differ or told
         return found

@@ -1,0 +1,236 @@
+"""Private training on several ranks, which split the batch, the model, or both.
+
+All ranks hold one key, so they draw the same batches, masks and noise. Each clips its own records,
+the sums meet in one all-reduce, and each then adds the same noise to the same total.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
+
+from eachgrad.errors import EachgradError, InvalidArgument, SamplesInteract
+from eachgrad.parallel._dtensor import Spread, gathered
+from eachgrad.parallel._ranks import Ranks, digest
+from eachgrad.parallel._shard import sharded_across
+from eachgrad.parallel._state import whole_states
+from eachgrad.privacy import checkpoint
+from eachgrad.privacy.batches import Records
+from eachgrad.privacy.model_randomness import seeded
+from eachgrad.privacy.noise import zero_sum
+from eachgrad.privacy.team import AddNoise, Team, Tensors
+
+
+class RankTeam(Team):
+    def __init__(self, model: nn.Module, distributed: Any) -> None:
+        self._wrappers = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
+        self._is_wrapped = isinstance(model, DistributedDataParallel)
+        super().__init__(model.module if isinstance(model, DistributedDataParallel) else model)
+        self._shards = _model_ranks(model)
+        self._replicas = self._batch_ranks(distributed)
+        self._axes = [ranks for ranks in (self._replicas, self._shards) if ranks is not None]
+        self.is_first = all(ranks.rank == 0 for ranks in self._axes)
+        self.shares_batches = self._shards is not None
+
+    def _batch_ranks(self, distributed: Any) -> Ranks | None:
+        """The ranks that split each batch, if there are several."""
+        shards = set(dist.get_process_group_ranks(self._shards.group)) if self._shards else set()
+        if distributed is False or (distributed is True and len(shards) == dist.get_world_size()):
+            return None
+        group = distributed
+        if distributed is True:
+            group = self._wrappers[0].process_group if self._wrappers else dist.group.WORLD
+        if not isinstance(group, dist.ProcessGroup):
+            raise InvalidArgument(
+                "distributed must be True, False or a process group that this rank belongs to, "
+                f"not {distributed!r}."
+            )
+        if len(shards.intersection(dist.get_process_group_ranks(group))) > 1:
+            raise InvalidArgument(
+                f"The model is sharded across ranks {sorted(shards)}, which must all see the same "
+                "records. Name the ranks that split the batch, as in "
+                "distributed=mesh['data'].get_group()."
+            )
+        device = next(self.model.parameters(), torch.empty(0)).device
+        return Ranks(DeviceMesh.from_group(group, device.type)) if group.size() > 1 else None
+
+    def own_names(self, by_name: Any) -> Any:
+        if not (self._is_wrapped and isinstance(by_name, Mapping)):
+            return by_name
+        return {name.removeprefix("module."): value for name, value in by_name.items()}
+
+    def start(self, settings: object, records: Records, parts: Mapping[str, Any]) -> None:
+        named = [*self.model.named_parameters(), *self.model.named_buffers()]
+        outline = [(name, t.shape, t.dtype, t.requires_grad) for name, t in named]
+        same = "Build the same trainer on every rank."
+        self._require_same((settings, list(parts)), f"The trainer's settings differ. {same}")
+        self._require_same(outline, f"The model's parameters or buffers differ. {same}")
+        self._require_same(
+            _fingerprint(records),
+            "The datasets differ. Give every rank the whole dataset: the trainer splits batches.",
+        )
+        if self._replicas is None:
+            return
+        if self._shards is not None:
+            self._require_same(
+                self._shards.rank,
+                "The ranks of distributed= hold different shards. Take it from the model's mesh.",
+                [self._replicas],
+            )
+        for module in (part for part in parts.values() if isinstance(part, nn.Module)):
+            for tensor in (*module.parameters(), *module.buffers()):
+                self._replicas.copy_first(_local(tensor))
+
+    def _require_same(self, fact: object, complaint: str, axes: list[Ranks] | None = None) -> None:
+        differs = False
+        for ranks in self._axes:
+            own = digest(fact) if axes is None or ranks in axes else 0
+            differs = any(ranks.dissenters([own, differs])) or differs
+        if differs:
+            raise InvalidArgument(f"The ranks disagree. {complaint}")
+
+    def random_bytes(self, count: int) -> bytes:
+        data = torch.frombuffer(bytearray(os.urandom(count)), dtype=torch.uint8)
+        for ranks in self._axes:
+            ranks.copy_first(data)
+        return data.numpy().tobytes()
+
+    def own_records(self, indices: Tensor) -> Tensor:
+        ranks = self._replicas
+        return indices if ranks is None else indices.tensor_split(ranks.size)[ranks.rank]
+
+    def own_seed(self, seed: int) -> int:
+        return seed if self._replicas is None else (seed + self._replicas.rank) % 2**32
+
+    def losses(self, batch_losses: Callable[[Any], Tensor], batch: Any) -> Tensor:
+        """DDP's own forward may wait for ranks that have no records, so it is passed over."""
+        with ExitStack() as stack:
+            for wrapper in self._wrappers:
+                wrapper.forward = wrapper.module.__call__  # type: ignore[method-assign]
+                stack.callback(delattr, wrapper, "forward")
+            return gathered(batch_losses(batch))
+
+    def total(self, own_sum: Callable[[], Tensors], parameters: Tensors) -> Tensors:
+        """One all-reduce carries the sums, and word of any rank's error."""
+        ranks = self._replicas
+        if ranks is None:
+            return own_sum()
+        sums, failure = {}, None
+        try:
+            sums = own_sum()
+        except Exception as error:
+            failure = error
+        own = [
+            _local(sums.pop(name)) if name in sums else zero_sum(_local(parameter))
+            for name, parameter in parameters.items()
+        ]
+        outlines = [(part.shape, part.dtype, part.device) for part in own]
+        flags = torch.zeros(2, ranks.size, device=ranks.mesh.device_type)
+        flags[:, ranks.rank] = torch.tensor(
+            [failure is not None, isinstance(failure, SamplesInteract)]
+        )
+        message = torch.cat([part.to(flags.device).flatten() for part in (*own, flags)])
+        del own
+        dist.all_reduce(message, group=ranks.group)
+        *totals, flags = message.split(
+            [shape.numel() for shape, _, _ in outlines] + [flags.numel()]
+        )
+        if failure is not None:
+            raise failure
+        _raise_if_others_failed(*flags.view(2, -1).tolist())
+        for (name, parameter), total, (shape, dtype, device) in zip(
+            parameters.items(), totals, outlines, strict=True
+        ):
+            total = total.view(shape).to(device, dtype)
+            sums[name] = (
+                Spread.of(parameter).wrap(total) if isinstance(parameter, DTensor) else total
+            )
+        return sums
+
+    def noised(self, add_noise: AddNoise, sums: Tensors, parameters: Tensors) -> Tensors:
+        """A shard gets its part of the noise that one process would draw for the whole tensor."""
+        if not any(isinstance(parameter, DTensor) for parameter in parameters.values()):
+            return add_noise(sums, parameters)
+        grads: Tensors = {}  # One parameter at a time, since the whole model might not fit.
+        for name, parameter in parameters.items():
+            if not isinstance(parameter, DTensor):
+                grads |= add_noise(sums, {name: parameter})
+                continue
+            spread, whole = Spread.of(parameter), zero_sum(parameter)
+            if name in sums:
+                spread.own_part(whole).copy_(_local(sums[name]))
+            noisy = add_noise({name: whole}, {name: whole})[name]
+            grads[name] = spread.wrap(spread.own_part(noisy).to(parameter.dtype, copy=True))
+        return grads
+
+    def check_same_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        complaint = (
+            f"They do not all find the same checkpoint at {path}. Copy it to every machine, and "
+            "call load on every rank."
+        )
+        try:
+            contents = checkpoint.read(path)
+        except Exception:
+            with suppress(InvalidArgument):
+                self._require_same("unreadable", complaint)
+            raise
+        fields = ("settings", "steps_taken", "ledger")
+        found = [contents.get(field) for field in fields] if isinstance(contents, dict) else None
+        self._require_same(found, complaint)
+
+    @contextmanager
+    def whole_states(self, parts: Mapping[str, Any]) -> Iterator[None]:
+        with whole_states(parts.values() if self._shards else ()):
+            yield
+
+
+def _model_ranks(model: nn.Module) -> Ranks | None:
+    found = sharded_across(model)
+    meshes = {p.device_mesh for p in model.parameters() if isinstance(p, DTensor)}
+    if len(found) > 1 or not meshes <= {ranks.mesh for ranks in found}:
+        raise InvalidArgument(
+            "The model is sharded on several meshes, or by FSDP or DTensor's own tools, where the "
+            "trainer cannot bound a record's gradient. Use eachgrad.parallel.shard, on one mesh."
+        )
+    return found[0] if found else None
+
+
+def _local(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _fingerprint(records: Records) -> object:
+    """A rough summary of two records, or None if reading them again gives others."""
+
+    def summary() -> list[object]:
+        with seeded(0):
+            leaves = tree_leaves([records.dataset[i] for i in (0, len(records.dataset) - 1)])
+        sizes = [x.abs().sum() for x in leaves if isinstance(x, Tensor) and x.dtype != torch.bool]
+        sizes += [
+            abs(x).sum() for x in leaves if isinstance(x, np.ndarray) and x.dtype.kind in "fiu"
+        ]
+        return [
+            *(x for x in leaves if isinstance(x, int | str)),
+            *(f"{float(s):.2e}" for s in sizes),
+        ]
+
+    first = summary()
+    return first if first == summary() else None
+
+
+def _raise_if_others_failed(failed: list[float], interacted: list[float]) -> None:
+    if any(failed):
+        raise (SamplesInteract if any(interacted) else EachgradError)(
+            f"The step failed on ranks {[rank for rank, flag in enumerate(failed) if flag]}, whose "
+            "own errors say why. No rank has made an update or spent any budget."
+        )

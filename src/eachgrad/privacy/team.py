@@ -1,0 +1,76 @@
+"""The processes that take a private step together. This is the team of one."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from eachgrad.errors import InvalidArgument
+from eachgrad.privacy.batches import Records
+
+Tensors = dict[str, Tensor]
+AddNoise = Callable[[Tensors, Tensors], Tensors]  # From sums and parameters to gradients.
+
+
+class Team:
+    """``model`` is the user's, without any DistributedDataParallel around it."""
+
+    is_first = True  # Whether this process shows the progress bar.
+    shares_batches = False  # Whether other processes must see the very same batches and dropout.
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def own_names(self, by_name: Any) -> Any:
+        """A mapping keyed by the user's parameter names, rekeyed by ``model``'s."""
+        return by_name
+
+    def start(self, settings: object, records: Records, parts: Mapping[str, Any]) -> None:
+        """Make sure that every process begins the same run."""
+
+    def random_bytes(self, count: int) -> bytes:
+        return os.urandom(count)
+
+    def own_records(self, indices: Tensor) -> Tensor:
+        return indices
+
+    def own_seed(self, seed: int) -> int:
+        return seed
+
+    def losses(self, batch_losses: Callable[[Any], Tensor], batch: Any) -> Tensor:
+        return batch_losses(batch)
+
+    def total(self, own_sum: Callable[[], Tensors], parameters: Tensors) -> Tensors:
+        return own_sum()
+
+    def noised(self, add_noise: AddNoise, sums: Tensors, parameters: Tensors) -> Tensors:
+        return add_noise(sums, parameters)
+
+    def check_same_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Make sure that every process is about to load the same step of the same run."""
+
+    @contextmanager
+    def whole_states(self, parts: Mapping[str, Any]) -> Iterator[None]:
+        """Within the block, the parts save and load as they would in one process."""
+        yield
+
+
+def join(model: nn.Module, distributed: Any) -> Team:
+    if not (dist.is_available() and dist.is_initialized()):
+        if not isinstance(distributed, bool):
+            raise InvalidArgument(
+                f"distributed must be True, False or a process group, not {distributed!r}."
+            )
+        if distributed and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise InvalidArgument(
+                "This is one of several processes (WORLD_SIZE is set), but torch.distributed is "
+                "not initialised, so each would spend the whole privacy budget by itself. Call "
+                "torch.distributed.init_process_group() first, or pass distributed=False."
+            )
+        return Team(model)
+    from eachgrad.privacy.across_ranks import RankTeam  # DTensor takes a second to import.
+
+    return RankTeam(model, distributed)
