@@ -10,6 +10,7 @@ from torch import Tensor
 
 CHUNK_VALUES = 2**22  # Dense gradients are formed this many values at a time, or one sample's.
 _GRAM_CHUNKS = 16  # A Gram matrix forms each pair of chunks, so its chunks are longer.
+_ROUNDINGS = 4  # Units in the last place that a weighted sum may be off by.
 
 PerSampleMap = Callable[[Tensor], Tensor]
 
@@ -123,6 +124,17 @@ class Form(ABC):
             )
             rows.append(torch.cat([first @ second.T for second in others], dim=1))
         return torch.cat(rows)
+
+
+def guarded(form: Form, total: Tensor, squares: Tensor, trusted_share: float) -> Tensor:
+    """The squared norms ``total``, redone densely where they cancelled most of ``squares``."""
+    doubtful = (~(total >= trusted_share * squares)).nonzero().flatten()
+    if len(doubtful):
+        # The sum that this norm will scale has the rounding error of its larger parts.
+        rounding = _ROUNDINGS * torch.finfo(total.dtype).eps * squares[doubtful].sqrt()
+        norms = Form.squared_norms(form.select(doubtful), None).sqrt()
+        total[doubtful] = (norms + rounding).square()
+    return total
 
 
 def masked(values: Tensor, keep: Tensor | None) -> Tensor:

@@ -6,7 +6,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from eachgrad.forms.base import Form, PerSampleMap
+from eachgrad.forms.base import Form, PerSampleMap, guarded
 from eachgrad.forms.patches import Patches
 from eachgrad.kernels.gram import can_branch_on
 
@@ -14,7 +14,6 @@ from eachgrad.kernels.gram import can_branch_on
 _MOST_POSITIONS = 128
 # A projection that leaves less than this share of the squares leaves too few digits to clip by.
 _TRUSTED_SHARE = 2.0**-2
-_ROUNDINGS = 4
 
 
 @dataclass(frozen=True)
@@ -73,14 +72,7 @@ class Standardised(Form):
         # A row of `unit` is not quite of mean square 1 (eps) nor of mean 0 (rounding).
         removed = along_one.square() + along_unit.square() * (2 - unit.square().mean(1))
         removed -= 2 * along_one * along_unit * unit.mean(1)
-        total = squares - removed.sum(1) / unit.shape[1]
-        doubtful = (~(total >= _TRUSTED_SHARE * squares)).nonzero().flatten()
-        if len(doubtful):
-            # The sum that this norm will scale has the rounding error of the unprojected rows.
-            rounding = _ROUNDINGS * torch.finfo(total.dtype).eps * squares[doubtful].sqrt()
-            norms = Form.squared_norms(self.select(doubtful), None).sqrt()
-            total[doubtful] = (norms + rounding).square()
-        return total
+        return guarded(self, squares - removed.sum(1) / unit.shape[1], squares, _TRUSTED_SHARE)
 
     def weighted_sum(self, weights: Tensor | None) -> Tensor:
         return self._projected(self.inner.weighted_sum(weights)[None])[0]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eachgrad.forms.base import Form, PerSampleMap, chunks, flat
+from eachgrad.forms.base import Form, PerSampleMap, chunks, flat, guarded
 from eachgrad.forms.dense import Dense
 from eachgrad.forms.moved import Moved, Piece
 from eachgrad.forms.outer import Outer
@@ -18,7 +18,6 @@ from eachgrad.forms.rows import Rows
 
 # Cross terms that cancel the squares down to this share have left too few digits to clip by.
 _TRUSTED_SHARE = 2.0**-4
-_ROUNDINGS = 4
 
 
 @dataclass(frozen=True)
@@ -65,14 +64,7 @@ class Total(Form):
         squares = reduce(torch.add, (part.squared_norms(keep) for part in self.parts))
         if tied is None:
             return squares
-        total = squares + 2 * _cross_term(*tied)
-        doubtful = (total < _TRUSTED_SHARE * squares).nonzero().flatten()
-        if len(doubtful):
-            # The sum that this norm will scale has the rounding error of its larger parts.
-            rounding = _ROUNDINGS * torch.finfo(total.dtype).eps * squares[doubtful].sqrt()
-            norms = Form.squared_norms(self.select(doubtful), None).sqrt()
-            total[doubtful] = (norms + rounding).square()
-        return total
+        return guarded(self, squares + 2 * _cross_term(*tied), squares, _TRUSTED_SHARE)
 
     def weighted_sum(self, weights: Tensor | None) -> Tensor:
         return reduce(Tensor.add_, (part.weighted_sum(weights) for part in self.parts))
