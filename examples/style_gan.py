@@ -13,13 +13,14 @@ import torch
 import torch.nn.functional as F
 from matplotlib.image import imsave
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LinearLR
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import eachgrad as eg
 from eachgrad.files import replacing
 
 CLASSES, LATENT, STYLE = 10, 16, 64
-PENALTY = 1.0  # the weight of R1, the squared gradient at real images
+PENALTY = 3.0  # the weight of R1, the squared gradient at real images
 CRITIC_STEPS = 2  # for each of the generator's, because the noise slows the critic down
 GENERATOR_BATCH = 32
 COLUMNS = 12
@@ -49,7 +50,7 @@ class Generator(nn.Module):
     def forward(self, labels: Tensor) -> Tensor:
         """Draw one image, from −1 to 1, of each given class."""
         latents = torch.randn(len(labels), LATENT)
-        style = self.mapping(torch.cat([latents, 4.0 * F.one_hot(labels, CLASSES)], 1))
+        style = self.mapping(torch.cat([latents, 2.0 * F.one_hot(labels, CLASSES)], 1))
         x = self.constant.expand(len(labels), -1, -1, -1)
         x = x.contiguous(memory_format=torch.channels_last)
         for layer in self.layers:
@@ -117,7 +118,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--data", type=Path, default=fashion_data.DEBIAN_FOLDER, help="IDX folder")
     parser.add_argument("--output", type=Path, default=Path("samples.png"), help="the grid")
     parser.add_argument("--epsilon", type=float, default=8.0, help="the privacy budget")
-    parser.add_argument("--steps", type=int, default=2400, help="updates of the critic")
+    parser.add_argument("--steps", type=int, default=1200, help="updates of the critic")
     parser.add_argument("--batch-size", type=int, default=64, help="expected records per step")
     parser.add_argument("--seed", type=int, help="repeat a run; ε needs the seed to stay secret")
     arguments = parser.parse_args()
@@ -134,16 +135,20 @@ def main() -> None:
         torch.manual_seed(arguments.seed)
     generator, critic = Generator(), Critic()
     optimizer = generator.optimizer()
+    critic_optimizer = torch.optim.Adam(critic.parameters(), lr=2e-3, betas=(0.5, 0.99))
+    # Both rates fall to zero, or the noise would go on piling up in the critic's weights.
+    schedule = LinearLR(optimizer, 1.0, 0.0, arguments.steps // CRITIC_STEPS)
     average = AveragedModel(generator, multi_avg_fn=get_ema_multi_avg_fn(0.98))
 
     def after_step(trainer: eg.PrivateTrainer) -> None:
         if trainer.steps_taken % CRITIC_STEPS == 0:
             update_generator(generator, critic, optimizer)
+            schedule.step()
             average.update_parameters(generator)
 
     trainer = eg.PrivateTrainer(
         critic,
-        torch.optim.Adam(critic.parameters(), lr=2e-3, betas=(0.5, 0.99)),
+        critic_optimizer,
         train,
         lambda batch: critic_losses(critic, generator, *batch),
         batch_size=arguments.batch_size,
@@ -151,6 +156,7 @@ def main() -> None:
         delta=1e-5,
         steps=arguments.steps,
         epsilon=arguments.epsilon,
+        scheduler=LinearLR(critic_optimizer, 1.0, 0.0, arguments.steps),
         seed=arguments.seed,
         callback=after_step,
     )
