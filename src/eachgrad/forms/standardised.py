@@ -98,8 +98,11 @@ def _row_products(form: Patches, weight: Tensor) -> tuple[Tensor, Tensor]:
 
     def against(x: Tensor, kernel: Tensor) -> Tensor:
         output = torch.convolution(x, kernel, None, *settings, geometry.groups)
-        used = output[(..., *map(slice, grads.shape[3:]))].unflatten(1, (geometry.groups, -1))
-        return (grads * used).flatten(3).sum(3).reshape(form.count, -1, len(weight)).sum(1)
+        for dim, size in enumerate(grads.shape[3:], 2):
+            output = output.narrow(dim, 0, size)
+        used = output.unflatten(1, (geometry.groups, -1))
+        products: Tensor = (grads * used).flatten(3).sum(3)
+        return products.reshape(form.count, -1, len(weight)).sum(1)
 
     summed = images.unflatten(1, (geometry.groups, -1)).sum(2)
     ones = weight.new_ones(geometry.groups, 1, *geometry.kernel)
