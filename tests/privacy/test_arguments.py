@@ -1,5 +1,7 @@
 import copy
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -104,3 +106,20 @@ def test_the_noise_level_and_the_key_stay_inside():
         trainer.noise_multiplier = 0.0
     with pytest.raises(EachgradError, match="cannot be copied"):
         copy.deepcopy(trainer)
+
+
+def test_without_the_extra_imports_work_and_constructors_name_it():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["cryptography", "dp_accounting", "scipy"]))
+from eachgrad import *
+from eachgrad.compat.opacus import PrivacyEngine
+trainer = lambda: PrivateTrainer(*[None] * 4, batch_size=1, max_norm=1, delta=0.1)
+for build in (trainer, PrivacyEngine):
+    try:
+        build()
+    except ModuleNotFoundError as error:
+        print(error)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout.count("'privacy' extra") == 2, result.stderr

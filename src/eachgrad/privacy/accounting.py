@@ -8,13 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eachgrad.errors import InvalidArgument
-from eachgrad.extras import needs_extra
-from eachgrad.privacy import arguments
-
-with needs_extra("privacy"):
-    import dp_accounting
-    from dp_accounting.pld import privacy_loss_distribution
-    from scipy.optimize import brentq
+from eachgrad.privacy import arguments, dependencies
 
 # The series for orders near 1 may not converge.
 _RENYI_ORDERS = [*(quarters / 4 for quarters in range(7, 44)), *range(11, 65), 128, 256, 512, 1024]
@@ -76,6 +70,7 @@ def calibrate(spent: Callable[[float], float], target: float) -> float:
         if high < _LEAST_NOISE:
             return high
     ends = math.log2(high) - 1, math.log2(high)
+    brentq = dependencies.module("scipy.optimize").brentq
     root = 2 ** brentq(lambda power: excess(2**power), *ends, xtol=2e-5)
     decimals = 3 - math.floor(math.log10(root))
     noise: float = round(root, decimals)
@@ -136,12 +131,14 @@ def _power_of_two_below(value: float) -> float:
 
 @lru_cache(maxsize=16)
 def _one_step(noise_multiplier: float, sample_rate: float, spacing: float) -> Any:
-    return privacy_loss_distribution.from_gaussian_mechanism(
+    pld = dependencies.module(dependencies.ACCOUNTING).pld
+    return pld.privacy_loss_distribution.from_gaussian_mechanism(
         noise_multiplier, sampling_prob=sample_rate, value_discretization_interval=spacing
     )
 
 
 def _renyi_epsilon(phases: tuple[Phase, ...], delta: float) -> float:
+    dp_accounting = dependencies.module(dependencies.ACCOUNTING)
     accountant = dp_accounting.rdp.RdpAccountant(_RENYI_ORDERS)
     for noise, rate, steps in phases:
         step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))

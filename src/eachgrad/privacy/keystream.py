@@ -13,10 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from eachgrad.errors import EachgradError
-from eachgrad.extras import needs_extra
-
-with needs_extra("privacy"):
-    from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from eachgrad.privacy import dependencies
 
 KEY_BYTES = 16
 _ZEROS = memoryview(bytes(1 << 20))  # Encrypting zeros gives the key stream itself.
@@ -36,7 +33,9 @@ class Stream:
 
     def __init__(self, key: bytes, counter: bytes) -> None:
         self._key, self._counter = key, counter
-        self._cipher = Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor()
+        ciphers = dependencies.module(dependencies.CIPHERS)
+        cipher = ciphers.Cipher(ciphers.algorithms.AES(key), ciphers.modes.CTR(counter))
+        self._cipher = cipher.encryptor()
         self._parts_taken = 0
 
     def take_parts(self, count: int) -> range:

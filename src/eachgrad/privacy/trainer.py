@@ -13,7 +13,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from eachgrad.errors import EachgradError, InvalidArgument, NotSeparable
 from eachgrad.gradients import per_sample
-from eachgrad.privacy import arguments, optimizers
+from eachgrad.privacy import arguments, dependencies, optimizers
 from eachgrad.privacy.batches import Batches, Collate, Records, Request, dataset_size, to_device
 from eachgrad.privacy.clipping import Clipping, accumulate
 from eachgrad.privacy.guard import Guard, Watch
@@ -55,8 +55,10 @@ class PrivateTrainer:
         max_norm: The bound on a record's gradient. For ``"per_layer"`` clipping it is split
             evenly in squares among the parameters, or is a bound for each parameter's name.
         delta: δ, which should be well below ``1 / len(dataset)``.
-        epochs, steps: The length of the run. Give one.
-        epsilon, noise_multiplier: The ε to calibrate the noise to, or the noise. Give one.
+        epochs: The length of the run, in expected passes over the data.
+        steps: The length of the run, in updates. Give this or ``epochs``.
+        epsilon: The ε to calibrate the noise to.
+        noise_multiplier: The noise's deviation over ``max_norm``. Give this or ``epsilon``.
         sparsity: The share of coordinates that the last mask drops. The first drops none.
         micro_batch: The most records in one forward pass. It does not change the update.
         scheduler: Stepped after each update.
@@ -71,7 +73,8 @@ class PrivateTrainer:
         callback: Called with the trainer after each step.
         non_private_callback: Called with each micro-batch's losses and gradient norms.
             **These are not private**: ε does not cover them, nor any choice based on them.
-        collate_fn, num_workers: As for ``DataLoader``.
+        collate_fn: Makes a batch from a list of records, as for ``DataLoader``.
+        num_workers: Processes that fetch batches ahead of time, as for ``DataLoader``.
         distributed: Once ``torch.distributed`` is initialised, the ranks split each batch, unless
             they share a sharded model. Give a process group to say which, or False for none.
     """
@@ -104,6 +107,7 @@ class PrivateTrainer:
         num_workers: int = 0,
         distributed: "bool | torch.distributed.ProcessGroup" = True,
     ) -> None:
+        dependencies.require()
         arguments.instance("model", model, nn.Module)
         arguments.function("batch_losses", batch_losses)
         if average is not None:

@@ -16,7 +16,7 @@ from eachgrad.compat.opacus._module import PrivateModule, Recorder
 from eachgrad.compat.opacus._optimizer import Mechanism, PrivateOptimizer
 from eachgrad.compat.opacus.validators import ModuleValidator
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy import arguments, checkpoint, optimizers
+from eachgrad.privacy import arguments, checkpoint, dependencies, optimizers
 from eachgrad.privacy.accounting import Phase, calibrate
 from eachgrad.privacy.keystream import Key, Purpose, Stream
 from eachgrad.privacy.plan import warn_of_large_delta
@@ -52,6 +52,7 @@ class PrivacyEngine:
     """
 
     def __init__(self, *, accountant: str = "prv", secure_mode: bool = False) -> None:
+        dependencies.require()
         self.accountant = Accountant(accountant)
         self.secure_mode = secure_mode
 
