@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import threading
+import types
 import weakref
 
 import pytest
@@ -12,10 +13,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import eachgrad as eg
-from eachgrad.compat.backpack import backpack, disable, extend, extensions
+from eachgrad.compat.backpack import backpack, disable, extend, extensions, memory_cleanup
 from eachgrad.compat.backpack.custom_module.branching import Parallel, SumModule
 from eachgrad.compat.backpack.hessianfree.hvp import hessian_vector_product
 from eachgrad.compat.backpack.utils import conv
+from eachgrad.curvature import memory
 from tests.compat.backpack_problems import attribute, doubles
 from tests.curvature.oracle import ExplicitGGN, few_logits, hessian
 from tests.gradients.battery import assert_close, joined, losses_of, one_pass_per_loss
@@ -32,7 +34,7 @@ def assert_gradients(model, losses):
     close(attribute(model, "grad"), {name: rows.sum(0) for name, rows in expected.items()})
 
 
-@pytest.mark.filterwarnings("ignore:.*transposed convolution")
+@pytest.mark.filterwarnings("ignore:.*transposed convolution", "ignore:.*depend on the others")
 @pytest.mark.parametrize("name", [*CASES, *MIXING])
 def test_every_model(name):
     case = (CASES | MIXING)[name]()
@@ -155,6 +157,14 @@ def test_layers_extended_one_by_one_with_a_loss_on_features():
     assert_gradients(layers, outputs.sum((1, 2)) + features.square().sum((1, 2)))
 
 
+def test_a_backward_pass_in_two_stages():
+    model, x = extend(nn.Linear(3, 1).double()), doubles(4, 3)
+    (arriving,) = torch.autograd.grad((outputs := model(x)).square().sum(), outputs)
+    with backpack(extensions.BatchGrad()):
+        outputs.backward(arriving)
+    close(model.weight.grad_batch[:, 0], arriving * x)
+
+
 def test_each_graph_stands_alone():
     model = extend(nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1)).double())
     first, second = model(doubles(4, 3))[:, 0], model(doubles(2, 3))[:, 0]
@@ -241,6 +251,58 @@ def test_an_extended_model_is_still_a_model():
     torch.func.vmap(torch.func.grad(lambda x: model(x).sum()))(case.inputs[0])
     assert_gradients(case.model, losses_of(case))
     close(attribute(case.model, "grad_batch"), expected)
+
+
+def test_a_transformers_model_with_its_own_loss_and_its_own_output_attribute():
+    from transformers import BertConfig, BertForSequenceClassification
+
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "max_position_embeddings": 3}
+    config = BertConfig(vocab_size=5, num_hidden_layers=1, num_attention_heads=2, **sizes)
+    model = extend(BertForSequenceClassification(config).double())
+    batch = {"input_ids": torch.randint(5, (3, 3)), "labels": torch.arange(3) % 2}
+    model(**batch)
+    result = model(**batch)
+    losses = F.cross_entropy(result.logits, batch["labels"], reduction="none") / 3
+    expected = one_pass_per_loss(losses, trainable(model))
+    with backpack(extensions.BatchGrad()):
+        result.loss.backward()
+    close(attribute(model, "grad_batch"), expected)
+
+
+class Caching(nn.Sequential):
+    def forward(self, x, cache):
+        cache.hidden = super().forward(x)
+        return cache.hidden
+
+
+def test_a_cache_of_activations_does_not_keep_its_graph_for_good():
+    model, cache = extend(Caching(nn.Linear(3, 3))), types.SimpleNamespace()
+    alive = weakref.ref(model(torch.randn(2, 3), cache).untyped_storage())
+    del cache
+    model.apply(memory_cleanup)
+    assert alive() is None
+
+
+def test_a_frozen_model_gets_nothing():
+    model, x = extend(nn.Linear(3, 3).requires_grad_(False)), torch.randn(2, 3, requires_grad=True)
+    with backpack(extensions.KFAC(), extensions.BatchGrad()):
+        model(x).sum().backward()
+    assert x.grad.any()
+    assert vars(model.weight) == {}
+
+
+def test_gradients_too_large_for_memory_are_refused_first(monkeypatch):
+    model = extend(nn.Linear(30, 30))
+    monkeypatch.setattr(memory, "capacity", lambda device: 5000)
+    with pytest.raises(eg.EachgradError, match="subsampling"), backpack(extensions.BatchGrad()):
+        model(torch.randn(2, 30)).sum().backward()
+    assert model.weight.grad is None
+
+
+def test_warns_of_training_mode_batch_norm():
+    model = extend(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).double())
+    with pytest.warns(UserWarning, match="depend on the others"):
+        assert_gradients(model, model(doubles(4, 3)).sin().sum(1))
 
 
 def test_hessianfree_is_right_under_weight_norm():

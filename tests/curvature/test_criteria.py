@@ -81,7 +81,6 @@ class Doubled(nn.MSELoss):
 
 OTHERS = {
     "huber": (nn.HuberLoss(), ()),
-    "flat": (nn.L1Loss(), ()),
     "poisson": (nn.PoissonNLLLoss(), ()),
     "subclass": (Doubled(), ()),
     "weighted": (partial(F.mse_loss, weight=torch.arange(24.0).view(2, 3, 4)), ()),
@@ -119,6 +118,11 @@ def test_confident_predictions_keep_their_digits():
     # By autograd this Hessian is all rounding error, which is no sign of a concave loss.
     by_autograd = curvature_of(outputs, labels, lambda x, y: F.cross_entropy(x, y)).diagonal()["x"]
     assert by_autograd.max() < 1e-7
+
+
+def test_a_linear_loss_warns_that_its_matrix_is_zero():
+    with pytest.warns(UserWarning, match="pass the logits"):
+        check(logits(2, 3), torch.arange(2), nn.NLLLoss())
 
 
 def test_a_batch_of_ignored_labels_has_no_curvature():

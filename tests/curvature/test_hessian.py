@@ -136,11 +136,26 @@ def test_a_piecewise_linear_model_is_cut_at_its_outputs(activation, widths):
     assert_exact(losses, trainable(model))
 
 
+def test_the_magnitude_of_a_complex_number_is_curved():
+    model = nn.Linear(20, 2).double()
+    assert_exact((model(torch.randn(3, 20).double()) + 1j).abs().sum(1).square(), trainable(model))
+
+
 def test_samples_that_meet_only_in_second_derivatives():
     model = nn.Linear(20, 1).double()
     outputs = model(torch.randn(3, 20).double())[:, 0]
     residuals = outputs - outputs.detach()
     assert_exact((residuals + residuals.roll(1)).square(), trainable(model))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_eachgrads_group_norm_has_the_stock_ones_hessian(dtype):
+    conv, x = nn.Conv2d(1, 4, 1).to(dtype), torch.randn(2, 1, 3, 3, dtype=dtype)
+    fused = eg.nn.GroupNorm(2, 4, activation="silu").to(dtype)
+    parameters = {"conv": conv.weight, "scale": fused.weight}
+    stock = F.silu(F.group_norm(conv(x), 2, fused.weight, fused.bias))
+    found = eg.hessian(fused(conv(x)).sin().sum((1, 2, 3)), parameters).diagonal()
+    assert_close(joined(found), hessian(stock.sin().sum(), parameters).diag().double(), 1e-4)
 
 
 def test_float32():

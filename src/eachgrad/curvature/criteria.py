@@ -1,6 +1,7 @@
 """From a criterion to the square root of its Hessian: by formula if it is known, or by autograd."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from math import prod
@@ -214,6 +215,12 @@ def _by_autograd(outputs: Tensor, targets: Any, criterion: Criterion, scale: Ten
         raise InvalidArgument(
             "The criterion's Hessian is NaN or inf at these outputs. Remove the samples whose "
             "outputs are not finite, or keep them away from the loss's singular points."
+        )
+    if not blocks.any():
+        warnings.warn(
+            "The criterion is linear around these outputs, so the Gauss-Newton matrix is zero. "
+            "For a classifier, pass the logits and cross-entropy, not log-probabilities and NLL.",
+            stacklevel=4,
         )
     values, vectors = torch.linalg.eigh(blocks)
     eps, lowest = torch.finfo(blocks.dtype).eps, values.min()

@@ -55,7 +55,9 @@ def find_cuts(graph: Graph, targets: Mapping[str, Edge]) -> dict[str, list[Edge]
 
 
 def _own(node: Node, by_slot: Mapping[int, int]) -> int:
-    operation = nodes.operation(node)
+    inputs = (nodes.metadata(node.next_functions[slot]) for slot in by_slot)
+    # Of a complex number, even `abs` is curved.
+    operation = "" if any(meta.dtype.is_complex for meta in inputs) else nodes.operation(node)
     if operation in _STRAIGHT:
         return 0
     if operation not in _CURVED_BETWEEN:

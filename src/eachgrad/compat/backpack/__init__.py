@@ -11,6 +11,6 @@ tensor([25.,  1.])
 
 from eachgrad.compat.backpack import extensions
 from eachgrad.compat.backpack._context import backpack
-from eachgrad.compat.backpack._recording import disable, extend
+from eachgrad.compat.backpack._recording import disable, extend, memory_cleanup
 
-__all__ = ["backpack", "disable", "extend", "extensions"]
+__all__ = ["backpack", "disable", "extend", "extensions", "memory_cleanup"]

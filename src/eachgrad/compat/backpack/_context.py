@@ -70,12 +70,13 @@ class backpack:
         backward = Backward(roots, cotangents, _listed(given.get("inputs")), create_graph)
         # First, so that a refusal leaves `.grad` and the graph as they were.
         with exact_arithmetic(roots[0].device):
-            values = [extension._run(backward) for extension in self.exts if backward.calls]
+            values = [ext._run(backward) if backward.parameters else {} for ext in self.exts]
         closures = any(extension._needs_graph_afterwards for extension in self.exts)
         keeps_graph = create_graph if given.get("retain_graph") is None else given["retain_graph"]
         result = start(**given | {"retain_graph": keeps_graph or closures})
         for call in {call.module: call for call in backward.calls}.values():
-            call.expose()
+            if call.held:  # An earlier pass may have stopped at this call's output.
+                call.expose()
             self._finish(call, backward, values)
             if not (self.retain_graph or closures):
                 call.hide()

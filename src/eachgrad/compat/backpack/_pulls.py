@@ -1,5 +1,6 @@
 """Per-sample gradients for BackPACK: of the backward pass, and of a square root's columns."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -42,6 +43,15 @@ def _recorded(jacobian: Jacobian, cotangent: Tensor) -> Iterator[tuple[str, Form
     return zip(names, map(Dense, stacks), strict=True)
 
 
+def _warn_of_interaction(jacobians: Sequence[Jacobian]) -> None:
+    for node in {jacobian.plan.ownership.interaction for jacobian in jacobians} - {None}:
+        warnings.warn(
+            f"{node} makes each sample depend on the others. The gradients are exactly those of "
+            "each sample's loss, but take one pass each. Use GroupNorm, or eval mode.",
+            stacklevel=2,
+        )
+
+
 def gradients(backward: Backward) -> dict[str, Form]:
     """Each sample's share of ``.grad``."""
     if Form not in backward.cache:
@@ -50,6 +60,7 @@ def gradients(backward: Backward) -> dict[str, Form]:
         backward.cache[Form] = {}
         if jacobians:
             common_count(jacobians)
+            _warn_of_interaction(jacobians)
             cotangents = backward.direct_gradients_at([j.point.edge for j in jacobians])
             pulls = map(_recorded if backward.create_graph else _whole, jacobians, cotangents)
             with torch.set_grad_enabled(backward.create_graph):

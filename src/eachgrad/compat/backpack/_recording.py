@@ -15,7 +15,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.graph import nodes
@@ -25,6 +25,7 @@ Module = TypeVar("Module", bound=nn.Module)
 Key: TypeAlias = tuple[object, int]  # An edge, with its node's token in place of the node.
 
 CALLS, TOKEN = "eachgrad.calls", "eachgrad.token"  # In a node's metadata.
+_EXPOSED = "_eachgrad_exposed"  # On a module: whose values it shows, and under which names.
 _clock = itertools.count()
 
 
@@ -71,17 +72,33 @@ class Call:
     def expose(self) -> None:
         """Set ``module.input0``, ``module.input1``, ... and ``module.output``."""
         args, _, output = self.values()
-        vars(self.module).update({f"input{k}": x for k, x in enumerate(args)}, output=output)
+        memory_cleanup(self.module)
+        values = {f"input{k}": x for k, x in enumerate(args)} | {"output": output}
+        # A module may use such a name itself, as BERT's layers do.
+        free = {name: value for name, value in values.items() if not hasattr(self.module, name)}
+        vars(self.module).update(free, **{_EXPOSED: (self.started, list(free))})
 
     def hide(self) -> None:
-        attributes = vars(self.module)
-        if self.held and attributes.get("output") is self.held[2]:
-            for name in ["output", *(f"input{k}" for k in range(len(self.held[0])))]:
-                attributes.pop(name, None)
+        if vars(self.module).get(_EXPOSED, [None])[0] == self.started:
+            memory_cleanup(self.module)
 
     def release(self) -> None:
         self.hide()
         self.held = []
+
+
+def memory_cleanup(module: nn.Module) -> None:
+    """Drop ``input0``, ``input1``, ... and ``output`` from the module."""
+    for name in vars(module).pop(_EXPOSED, (None, ()))[1]:
+        vars(module).pop(name, None)
+
+
+def _detached(module: nn.Module, leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.detach()
+    # An object that a container hands round, such as a cache, may hold attached tensors.
+    is_container = next(module.children(), None) is not None
+    return None if is_container and not isinstance(leaf, (int, float, str)) else leaf
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -132,7 +149,7 @@ def _after(module: nn.Module, args: Any, kwargs: Any, result: Any = None) -> Non
         [None if output.grad_fn is None else _key(output) for output in outputs],
         [tuple(x.shape) for x in _tensors((args, kwargs))],
         [tuple(output.shape) for output in outputs],
-        tree_map_only(Tensor, Tensor.detach, [args, kwargs, outputs[0]]),
+        tree_map(partial(_detached, module), [args, kwargs, outputs[0]]),
     )
     for output in made:
         nodes.edge_of(output)[0].metadata.setdefault(CALLS, []).append(call)

@@ -1,8 +1,13 @@
 from collections.abc import Sequence
+from math import prod
 
 from torch import Tensor
 
+from eachgrad.compat.backpack._backward import Backward
+from eachgrad.compat.backpack._pulls import gradients
+from eachgrad.compat.backpack.extensions.backprop_extension import Arriving, Values
 from eachgrad.compat.backpack.extensions.firstorder.base import FromGradients
+from eachgrad.curvature.memory import check_room
 from eachgrad.forms import Form
 from eachgrad.gradients.result import _own
 
@@ -12,6 +17,18 @@ class BatchGrad(FromGradients):
 
     def __init__(self, subsampling: Sequence[int] | None = None) -> None:
         super().__init__("grad_batch", subsampling=subsampling)
+
+    def _compute(self, backward: Backward) -> tuple[Values, Arriving]:
+        # One parameter at a time, because a hook may free each before the next is made.
+        for name, form in gradients(backward).items():
+            like = form.tensors()[0]
+            size = (
+                len(like if self._subsampling is None else self._subsampling)
+                * prod(form.shape)
+                * like.itemsize
+            )
+            check_room(size, like.device, f"grad_batch of {name}", "Use subsampling.")
+        return super()._compute(backward)
 
     def _quantity(self, form: Form) -> Tensor:
         return _own(form.dense(), form)
