@@ -56,7 +56,8 @@ def _one_plus_exp_minus(z: Symbol) -> Symbol:
     series = reduce(lambda total, term: total * fraction + term, _EXP2[1:], z.like(_EXP2[0]))
     words = ir.VectorType(INT32, z.lanes)
     exponent = z.builder.shl(z.builder.bitcast(rounded.value, words), words([23] * z.lanes))
-    return series * z.holding(z.builder.bitcast(exponent, z.value.type)) + 1.0
+    result: Symbol = series * z.holding(z.builder.bitcast(exponent, z.value.type)) + 1.0
+    return result
 
 
 def _moments(centred: Symbol, read_grad: _Read, row: _Row) -> _Outcome:
