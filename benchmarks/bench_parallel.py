@@ -81,7 +81,7 @@ def batch_split_step(mesh):
 
 
 def formulas(ranks):
-    """The bytes per step that docs/parallel.md predicts, for the plain and the private step."""
+    """The bytes per step that docs/parallel.md predicts, plain and private, without `cat`."""
     model, ring = UNet().to("meta"), 2 * (ranks - 1) / ranks
     count = sum(parameter.numel() for parameter in model.parameters())
     values = dict.fromkeys(SPLITS, 0.0) | {"height": ring * count}
@@ -109,6 +109,7 @@ def report(ranks, single):
     group = Group(ranks, timeout=1200)
     plain, private = formulas(ranks)
     print(f"\n{ranks} ranks: the largest rank's MB (share of one process's)")
+    print("The formula leaves out what a channel split sends to concatenate skips.")
     print(f"{'split':14}{'weights':>14}{'activations':>16}{'peak':>16}", end="")
     print(f"{'sent (formula)':>18}{'private step':>18}")
     try:
