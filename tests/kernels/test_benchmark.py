@@ -13,8 +13,7 @@ from benchmarks.memory import peak_bytes
 def test_the_contenders_must_compute_the_same_sum():
     work = workloads.cnn(3)
     assert bench_step.largest_disagreement(work, bound=0.5) < 1e-4
-    loop = private_steps.PRIVATE["loop over samples"]
-    contenders = {"loop over samples": loop, "unclipped": private_steps.plain}
+    contenders = {bench_step.REFERENCE: private_steps.sample_loop, "unclipped": private_steps.plain}
     with mock.patch.object(private_steps, "PRIVATE", contenders), pytest.raises(SystemExit):
         bench_step.largest_disagreement(work, bound=0.5)
 
