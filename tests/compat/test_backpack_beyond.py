@@ -217,7 +217,7 @@ def test_blocks_nest_and_keep_to_their_thread():
     assert vars(model.bias) == vars(other.weight) == {}
 
 
-@pytest.mark.parametrize("wanted", [None, [], [extensions.KFAC(), extensions.Variance()]], ids=str)
+@pytest.mark.parametrize("wanted", [None, [], [extensions.KFAC(), extensions.Variance()]])
 def test_activations_go_with_the_graph(wanted):
     model, x = (
         extend(nn.Sequential(nn.Identity(), nn.Linear(3, 3), nn.Identity(), nn.Tanh())),

@@ -1,29 +1,14 @@
 import gzip
 import re
-import runpy
-import sys
 from importlib import import_module
-from pathlib import Path
 
 import nibabel
 import numpy as np
 import pytest
 import torch
 
+from tests.conftest import EXAMPLES
 from tests.privacy.fashion_files import write_fashion_files
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    def run_example(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-        return capsys.readouterr().out
-
-    monkeypatch.chdir(tmp_path)
-    return run_example
 
 
 @pytest.fixture(autouse=True)
@@ -31,10 +16,10 @@ def importable_examples(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
 
 
-def test_fashion_mnist_learns(run, tmp_path):
+def test_fashion_mnist_learns(run_example, tmp_path):
     write_fashion_files(tmp_path)
     options = ["--batch-size", 100, "--epochs", 6, "--epsilon", 20, "--sparsity", 0.3, "--seed", 0]
-    out = run("fashion_mnist.py", "--data", tmp_path, "--rate", 1, *options)
+    out = run_example("fashion_mnist.py", "--data", tmp_path, "--rate", 1, *options)
     assert float(re.search(r"accuracy +([\d.]+)%", out)[1]) > 30  # Chance is 10.
     assert "ε = 19.9" in out
 
@@ -64,9 +49,11 @@ def write_volumes(folder, image=None, mask=None, mask_affine=None):
     return paths
 
 
-def test_the_demo_on_a_volume_given_by_flags(run, tmp_path):
+def test_the_demo_on_a_volume_given_by_flags(run_example, tmp_path):
     image, mask = write_volumes(tmp_path)
-    out = run("private_unet.py", "--image", image, "--mask", mask, "--epochs", 1, "--seed", 0)
+    out = run_example(
+        "private_unet.py", "--image", image, "--mask", mask, "--epochs", 1, "--seed", 0
+    )
     assert len(re.findall(r"weight .* tuned ", out)) == 10  # Every 3×3 convolution.
     assert "16 training tiles, 2 held-out slices" in out
     assert float(re.search(r"not private: ([\d.]+)", out)[1]) > 0.99
@@ -85,10 +72,10 @@ def test_the_demo_on_a_volume_given_by_flags(run, tmp_path):
         ({"image": np.ones((30, 40, 12, 2), np.float32)}, "three-dimensional"),
     ],
 )
-def test_the_demo_refuses_volumes_that_do_not_fit(run, tmp_path, volumes, message):
+def test_the_demo_refuses_volumes_that_do_not_fit(run_example, tmp_path, volumes, message):
     image, mask = write_volumes(tmp_path, **volumes)
     with pytest.raises(SystemExit, match=message):
-        run("private_unet.py", "--image", image, "--mask", mask)
+        run_example("private_unet.py", "--image", image, "--mask", mask)
 
 
 def test_masks_may_be_flipped_labelled_or_probabilities(tmp_path):
