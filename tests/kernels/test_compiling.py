@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 from unittest import mock
 
@@ -136,6 +137,20 @@ def test_compiles_where_nothing_can_be_written(caplog):
             mark(3, out)
         assert "without Numba's cache" in caplog.text
     assert out.tolist() == [3, 3, 3]
+
+
+def test_threads_that_meet_a_new_kernel_compile_it_once():
+    @Kernel
+    def count(part, parts, out):
+        out[0] += 1
+
+    outs = [torch.zeros(1) for _ in range(3)]
+    with (
+        mock.patch.object(count, "_compiled", wraps=count._compiled) as compiler,
+        ThreadPoolExecutor(3) as pool,
+    ):
+        list(pool.map(lambda out: count(1, out), outs))
+    assert (compiler.call_count, torch.cat(outs).tolist()) == (1, [1, 1, 1])
 
 
 def test_the_switch_nests_and_reaches_other_threads(monkeypatch):

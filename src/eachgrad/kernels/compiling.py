@@ -17,6 +17,7 @@ import numba
 import torch
 from numba import types
 from numba.core import cgutils, event
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
@@ -86,7 +87,9 @@ class Kernel:
         compiled = self._entries.get(tuple(key))
         if compiled is None:
             kinds = tuple(_kind(argument) for argument in arguments)
-            compiled = self._entries.setdefault(tuple(key), self._compiled(kinds))
+            with global_compiler_lock:  # another thread may be compiling the same kernel
+                compiled = self._entries.get(tuple(key)) or self._compiled(kinds)
+                self._entries[tuple(key)] = compiled
         block = (ctypes.c_int64 * (_PARTS + len(words)))(0, compiled.body, *words)
         run_on_team(compiled.entry.address, ctypes.addressof(block), parts)
 
