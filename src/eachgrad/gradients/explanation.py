@@ -35,6 +35,7 @@ class Explanation:
     """The result of ``explain``. Print it for a table."""
 
     parameters: dict[str, Treatment]
+    """For each name, its ``uses``, ``form``, ``kernel`` and ``why_slow``, as in the table."""
     probed: tuple[str, ...]
     """The autograd nodes below which ownership could not be derived, and was probed."""
     passes: int

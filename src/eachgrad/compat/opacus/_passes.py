@@ -110,9 +110,9 @@ def _head_of(
     """The nodes between ``loss`` and the outputs, and the outputs that it reaches."""
     names = {nodes.edge_of(parameter): name for name, parameter in parameters.items()}
     reached: dict[nodes.Edge, None] = {}
-    head, todo = set(), [nodes.edge_of(loss)]
-    while todo:
-        edge = todo.pop()
+    head, pending = set(), [nodes.edge_of(loss)]
+    while pending:
+        edge = pending.pop()
         if edge in names:
             raise EachgradError(
                 f"The model's scalar output depends on {names[edge]} other than through its "
@@ -123,7 +123,7 @@ def _head_of(
             reached[edge] = None
         elif edge[0] is not None and edge[0] not in head:
             head.add(edge[0])
-            todo += edge[0].next_functions
+            pending += edge[0].next_functions
     return head, list(reached)
 
 

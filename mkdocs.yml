@@ -1,0 +1,39 @@
+site_name: eachgrad
+theme: readthedocs
+nav:
+  - Overview: index.md
+  - Per-sample gradients: per-sample.md
+  - Private training: private-training.md
+  - The guarantee: guarantee.md
+  - Curvature: curvature.md
+  - Layers: layers.md
+  - Several processes: parallel.md
+  - Export: export.md
+  - Examples: examples.md
+  - Fashion-MNIST: fashion-mnist.md
+  - Coming from Opacus: opacus.md
+  - Coming from BackPACK: backpack.md
+  - Performance: performance.md
+  - Rules: rules.md
+  - Architecture: architecture.md
+  - API reference: api.md
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_source: false
+            show_root_heading: true
+            show_bases: false
+            separate_signature: true
+            merge_init_into_class: true
+            inherited_members: true
+            filters: ["!^_"]
+hooks:
+  - .ci/doctest_blocks.py
