@@ -1,7 +1,9 @@
 import os
+import random
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,6 +29,14 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def repeatable_keys(monkeypatch):
+    """Trainers without a seed still get keys of their own, but the same ones in every test run."""
+    entropy = SimpleNamespace(urandom=random.Random(0).randbytes)
+    for module in ("keystream", "team"):
+        monkeypatch.setattr(f"eachgrad.privacy.{module}.os", entropy)
 
 
 @pytest.fixture

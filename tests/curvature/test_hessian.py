@@ -205,7 +205,11 @@ def test_needs_no_second_derivative_below_its_parameters():
     assert_exact(losses_of(case), trainable(case.model.head))
 
 
-@pytest.mark.parametrize("function", [Once.apply, lambda x: torch.cdist(x, torch.ones(1, 2))])
+def margin(x):
+    return nn.functional.multi_margin_loss(x, torch.zeros(4).long(), p=2, reduction="none")[:, None]
+
+
+@pytest.mark.parametrize("function", [Once.apply, margin])
 def test_refuses_a_backward_that_cannot_be_differentiated(function):
     model = nn.Linear(3, 2)
     outputs = model(torch.randn(4, 3))

@@ -44,7 +44,10 @@ def forward(
         planar = planar.flatten(1).view(x.shape)
     if weight is None and bias is not None:  # PyTorch's backward pass fails on a bias alone
         weight = torch.ones_like(bias)
-    out = torch.group_norm(planar, groups, weight, bias, eps)
+    if 0 in x.shape[2:]:  # torch 2.14 takes an empty batch, but not an empty image
+        out = torch.group_norm(x.reshape(0, x.shape[1]), groups, weight, bias, eps).view(x.shape)
+    else:
+        out = torch.group_norm(planar, groups, weight, bias, eps)
     return activate(packed(out, is_channels_last(x)), activation)
 
 
