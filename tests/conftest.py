@@ -34,7 +34,7 @@ def seeded_torch():
 @pytest.fixture(autouse=True)
 def repeatable_keys(monkeypatch):
     """Trainers without a seed still get keys of their own, but the same ones in every test run."""
-    entropy = SimpleNamespace(urandom=random.Random(0).randbytes)
+    entropy = SimpleNamespace(**vars(os) | {"urandom": random.Random(0).randbytes})
     for module in ("keystream", "team"):
         monkeypatch.setattr(f"eachgrad.privacy.{module}.os", entropy)
 
