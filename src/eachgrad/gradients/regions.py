@@ -18,7 +18,7 @@ from eachgrad.graph import nodes
 from eachgrad.graph.containment import FiniteInputs
 from eachgrad.graph.layout import Layout
 from eachgrad.graph.nodes import Edge, Node
-from eachgrad.rules.site import widened
+from eachgrad.precision import widened
 
 # The backward of each of these has a batching rule, so that `vmap` neither warns nor loops.
 _BATCHABLE = frozenset(
@@ -143,8 +143,7 @@ class Region:
 
 def _filled(grad: Tensor | None, edge: Edge) -> Tensor:
     if grad is None:
-        meta = nodes.metadata(edge)
-        grad = torch.zeros(list(meta.shape), dtype=meta.dtype, device=meta.device)
+        grad = nodes.zeros(edge)
     return widened(grad.to_dense() if grad.is_sparse else grad)
 
 

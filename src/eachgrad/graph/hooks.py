@@ -69,9 +69,7 @@ def check_parameter_hooks(parameters: Mapping[str, Tensor]) -> None:
 
 def _check_unreached(edge: Edge, place: str) -> None:
     """The pass stops above this edge, so show its hooks a zero gradient and see what comes back."""
-    meta = nodes.metadata(edge)
-    zeros = torch.zeros(list(meta.shape), dtype=meta.dtype, device=meta.device)
-    edges = nodes.gradient_edges([edge])
+    zeros, edges = nodes.zeros(edge), nodes.gradient_edges([edge])
     (returned,) = torch.autograd.grad(edges, edges, [zeros], retain_graph=True)
     if returned.data_ptr() != zeros.data_ptr() or zeros._version:
         _refuse(place)

@@ -76,6 +76,12 @@ def metadata(edge: Edge) -> Any:
     return edge[0]._input_metadata[edge[1]]
 
 
+def zeros(edge: Edge) -> Tensor:
+    """A gradient of zeros for the tensor at ``edge``."""
+    like = metadata(edge)
+    return torch.zeros(list(like.shape), dtype=like.dtype, device=like.device)
+
+
 def output_count(node: Node) -> int:
     return len(node._input_metadata)
 
@@ -152,12 +158,7 @@ def _conformed(grad: Tensor, edge: Edge) -> Tensor:
 
 def _call_custom(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     # The engine fills in missing gradients with zeros.
-    filled = [
-        torch.zeros(list(meta.shape), dtype=meta.dtype, device=meta.device)
-        if grad is None
-        else grad
-        for grad, meta in zip(grads, node._input_metadata, strict=True)
-    ]
+    filled = [zeros((node, k)) if grad is None else grad for k, grad in enumerate(grads)]
     results = node.apply(*filled)
     results = results if isinstance(results, tuple) else (results,)
     # `backward` returns one value per argument, but only tensors have edges.

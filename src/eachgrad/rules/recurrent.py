@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from eachgrad.forms import Dense, Form, Outer
+from eachgrad.precision import widened
 from eachgrad.rules.registry import rule
-from eachgrad.rules.site import Site, widened
+from eachgrad.rules.site import Site
 
 _READS = ["input", "hx_", "cx_", "result0", "reverse", "has_biases"]
 _READS += [f"weight{index}" for index in range(4)]

@@ -10,13 +10,9 @@ from eachgrad.errors import InvalidArgument
 from eachgrad.graph import layout, nodes
 from eachgrad.graph.layout import Layout
 from eachgrad.graph.nodes import Node, Shape
+from eachgrad.precision import widened
 
 Result = TypeVar("Result")
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """``tensor`` in float32 if its floats are narrower."""
-    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
 class Site:
@@ -139,7 +135,4 @@ class Site:
 
 def _first_grad(site: Site) -> Tensor:
     grad = site.grads[site._output]
-    if grad is None:
-        meta = nodes.metadata((site.node, site._output))
-        grad = torch.zeros(site.output_shape, dtype=meta.dtype, device=meta.device)
-    return widened(grad)
+    return widened(nodes.zeros((site.node, site._output)) if grad is None else grad)
