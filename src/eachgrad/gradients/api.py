@@ -81,5 +81,9 @@ def clipped_sum(
     grads = per_sample(losses, model, retain_graph)
     grads = grads if keep is None else grads.masked(keep)
     norms = grads.norms()
-    weights = (bound / norms).clamp(max=1).nan_to_num(0)
-    return ClippedSum(grads._last_sum(weights), norms)
+    return ClippedSum(grads._last_sum(clipping_weights(norms, bound)), norms)
+
+
+def clipping_weights(norms: Tensor, bound: float) -> Tensor:
+    """``min(1, bound / norms)``, and zero where a norm is NaN or inf."""
+    return (bound / norms).clamp(max=1).nan_to_num(0)

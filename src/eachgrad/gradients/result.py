@@ -178,7 +178,7 @@ class PerSampleGradients:
                 else:
                     by_pieces.append(region)
             for name, samples, form in source.pieces(by_pieces):
-                _accumulate(sums, name, by_name[name].sum(form, samples))
+                accumulate(sums, {name: by_name[name].sum(form, samples)})
             return self._complete(sums)
 
     def _last_sum(self, weights: Tensor | Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -191,7 +191,7 @@ class PerSampleGradients:
         with self._reading():
             sums: dict[str, Tensor] = {}
             for name, _, form in self._source.pieces():
-                _accumulate(sums, name, form.sum_of_squares())
+                accumulate(sums, {name: form.sum_of_squares()})
             return self._complete(sums)
 
     def variance(self) -> dict[str, Tensor]:
@@ -286,8 +286,10 @@ class _Weights:
         return form.weighted_sum(self._values[samples].to(like))
 
 
-def _accumulate(sums: dict[str, Tensor], name: str, term: Tensor) -> None:
-    sums[name] = sums[name].add_(term) if name in sums else term
+def accumulate(sums: dict[str, Tensor], terms: Mapping[str, Tensor]) -> None:
+    """Add ``terms`` to ``sums``, taking over their tensors where ``sums`` has none."""
+    for name, term in terms.items():
+        sums[name] = sums[name].add_(term) if name in sums else term
 
 
 def _own(grads: Tensor, form: Form) -> Tensor:

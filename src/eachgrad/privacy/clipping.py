@@ -10,6 +10,7 @@ from torch import Tensor
 
 from eachgrad.errors import InvalidArgument
 from eachgrad.gradients import PerSampleGradients
+from eachgrad.gradients.api import clipping_weights
 from eachgrad.privacy import arguments
 
 _KINDS = ("flat", "per_layer", "automatic")
@@ -58,10 +59,10 @@ class Clipping:
             return self._sum_by_layer(grads)
         norms = grads.norms()
         if self.kind == "automatic":
-            weights = self.bound / (norms + _STABILITY)
+            weights = (self.bound / (norms + _STABILITY)).where(norms.isfinite(), 0)
         else:
-            weights = (self.bound / norms).clamp(max=1)
-        return grads._last_sum(weights.where(norms.isfinite(), 0)), norms
+            weights = clipping_weights(norms, self.bound)
+        return grads._last_sum(weights), norms
 
     def _sum_by_layer(self, grads: PerSampleGradients) -> tuple[dict[str, Tensor], Tensor]:
         layers = grads.norms(by_parameter=True)
@@ -69,13 +70,7 @@ class Clipping:
         finite = norms.isfinite()
         bounds = self.layer_bounds or dict.fromkeys(layers, self.bound / math.sqrt(len(layers)))
         weights = {
-            name: (bounds[name] / layer).clamp(max=1).where(finite, 0)
+            name: clipping_weights(layer, bounds[name]).where(finite, 0)
             for name, layer in layers.items()
         }
         return grads._last_sum(weights), norms
-
-
-def accumulate(sums: dict[str, Tensor], more: Mapping[str, Tensor]) -> None:
-    """Add ``more`` to ``sums``, taking over its tensors where ``sums`` has none."""
-    for name, value in more.items():
-        sums[name] = sums[name].add_(value) if name in sums else value

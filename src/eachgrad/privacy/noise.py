@@ -12,6 +12,7 @@ from torch import Tensor
 from eachgrad.kernels.gaussian import add_gaussian, words_needed
 from eachgrad.kernels.jobs import run_each
 from eachgrad.kernels.switch import can_tune
+from eachgrad.precision import wide_dtype
 from eachgrad.privacy.keystream import Stream
 
 # Values per round. Their random words stay in cache between the cipher and the transform.
@@ -89,5 +90,4 @@ def _buffer() -> NDArray[np.uint32]:
 
 def zero_sum(parameter: Tensor) -> Tensor:
     """The clipped sum of no records."""
-    dtype = torch.promote_types(parameter.dtype, torch.float32)
-    return torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)
+    return torch.zeros(parameter.shape, dtype=wide_dtype(parameter.dtype), device=parameter.device)

@@ -13,9 +13,10 @@ from torch.optim.swa_utils import AveragedModel
 
 from eachgrad.errors import EachgradError, InvalidArgument, NotSeparable
 from eachgrad.gradients import per_sample
+from eachgrad.gradients.result import accumulate
 from eachgrad.privacy import arguments, dependencies, optimizers
 from eachgrad.privacy.batches import Batches, Collate, Records, Request, dataset_size, to_device
-from eachgrad.privacy.clipping import Clipping, accumulate
+from eachgrad.privacy.clipping import Clipping
 from eachgrad.privacy.guard import Guard, Watch
 from eachgrad.privacy.keystream import Key, Purpose, Stream
 from eachgrad.privacy.ledger import Ledger

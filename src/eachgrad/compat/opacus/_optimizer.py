@@ -13,8 +13,9 @@ from eachgrad.compat.opacus._module import Recorder
 from eachgrad.compat.opacus._passes import ForwardPass
 from eachgrad.errors import EachgradError
 from eachgrad.gradients import per_sample
+from eachgrad.gradients.result import accumulate
 from eachgrad.privacy import arguments, optimizers
-from eachgrad.privacy.clipping import Clipping, accumulate
+from eachgrad.privacy.clipping import Clipping
 from eachgrad.privacy.independence import mixing_in_graph
 from eachgrad.privacy.keystream import Stream
 from eachgrad.privacy.noise import noisy_mean

@@ -15,6 +15,7 @@ from torch import Tensor
 from eachgrad.compat.opacus._probe import Call
 from eachgrad.errors import EachgradError
 from eachgrad.graph import nodes
+from eachgrad.precision import widened
 
 _MEAN = 1  # at::Reduction::Mean
 
@@ -67,7 +68,7 @@ class ForwardPass:
                 batched += self._through_own_loss(output, grad, records, mean, parameters)
         total = None
         for output, grad in batched:
-            wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+            wide = widened(grad)
             product = output * (wide * records if mean else wide)
             rows = product.movedim(self._dim(product), 0).reshape(records, -1).sum(1)
             total = rows if total is None else total + rows
