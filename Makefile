@@ -3,19 +3,23 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -q
 
-.PHONY: test pytest lint docs demo bench test-torch check-install
+.PHONY: test pytest sweep lint docs demo bench test-torch check-install
 
 test: lint docs pytest
 
 pytest: $(VENV)/dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -q
+	$(PYTEST)
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+sweep: $(VENV)/dev
+	$(PYTEST) tests/graph/sweep_operators.py
 
 docs: $(VENV)/dev
 	$(BIN)/mkdocs build --strict
@@ -34,7 +38,7 @@ TORCH ?= 2.14.1
 test-torch:
 	mkdir -p .venv-$(TORCH)
 	test -f .venv-$(TORCH)/torch.txt || echo torch==$(TORCH) > .venv-$(TORCH)/torch.txt
-	$(MAKE) pytest VENV=.venv-$(TORCH) CONSTRAINTS=.venv-$(TORCH)/torch.txt
+	$(MAKE) pytest sweep VENV=.venv-$(TORCH) CONSTRAINTS=.venv-$(TORCH)/torch.txt
 
 check-install:
 	PYTHON=$(PYTHON) .ci/check-install
