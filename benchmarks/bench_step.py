@@ -22,9 +22,9 @@ from benchmarks.workloads import WORKLOADS, Workload, cnn, unet
 STEP_TARGETS = {"unet": 0.9, "cnn": 0.9, "transformer": 1.15, "mlp": 1.5}
 UNET_SIZES = [(4, 48), (4, 64), (64, 48), (64, 64), (8, 112), (4, 256)]  # batch, pixels
 TENTHS = {"unet": 4, "cnn": 32, "transformer": 8, "mlp": 256}  # batches to multiply by ten
-# These run the forward pass on other kernels, where a ReLU's input may round across zero.
-OWN_FORWARD, REFERENCE = ("vmap(grad)", "loop over samples"), "Opacus, hooks"
-AGREEMENT, OWN_FORWARD_AGREEMENT = 1e-3, 1e-2
+# These run the forward pass on other kernels, where a float32 ReLU input may round across zero.
+OWN_FORWARD = ("vmap(grad)", "loop over samples")
+AGREEMENT = {torch.float32: 1e-3, torch.float64: 1e-9}
 MEGABYTE = 1e6
 
 Results = dict[str, dict[str, tuple[Ratio, float]]]  # workload, contender: time and memory ratios
@@ -34,13 +34,16 @@ def verdict(value: float, target: float) -> str:
     return f"target {target:.2f} {'met' if value <= target else 'MISSED'}"
 
 
-def largest_disagreement(work: Workload, bound: float) -> float:
-    """Check that the contenders compute one sum, and return the worst relative error."""
-    sums = {name: steps.noiseless_gradient(b, work, bound) for name, b in steps.PRIVATE.items()}
-    one = sums[REFERENCE]
-    errors = {n: float((s - one).norm() / one.norm()) for n, s in sums.items() if s is not None}
-    limits = {name: OWN_FORWARD_AGREEMENT if name in OWN_FORWARD else AGREEMENT for name in errors}
-    if not all(errors[name] < limits[name] for name in errors):
+def largest_disagreement(work: Workload, bound: float, dtype: torch.dtype) -> float:
+    """Check that the contenders compute eachgrad's sum, and return the worst relative error."""
+    work, errors = work.to(dtype), {}
+    own = steps.noiseless_gradient(steps.trainer, work, bound)
+    for name, builder in steps.PRIVATE.items():
+        if builder is steps.trainer or (name in OWN_FORWARD) != (dtype == torch.float64):
+            continue
+        if (found := steps.noiseless_gradient(builder, work, bound)) is not None:
+            errors[name] = float((found - own).norm() / own.norm())
+    if not all(error < AGREEMENT[dtype] for error in errors.values()):
         raise SystemExit(f"The contenders do not compute the same clipped sum: {errors}")
     return max(errors.values())
 
@@ -51,7 +54,8 @@ def compare(rounds: int, names: list[str]) -> Results:
     for name in names:
         work = WORKLOADS[name]()
         bound = eachgrad.per_sample(steps.losses_of(work), work.model).norms().median().item()
-        print(f"{name}: half are clipped; sums agree to {largest_disagreement(work, bound):.0e}")
+        errors = (f"{largest_disagreement(work, bound, d):.0e} in {d}" for d in AGREEMENT)
+        print(f"{name}: half are clipped; sums agree to {' and '.join(errors)}")
         builders = {"plain": steps.plain, **steps.PRIVATE}
         runs = {n: run for n, b in builders.items() if (run := steps.built(b, work, bound))}
         times = interleaved(runs, rounds, warmups=1)

@@ -1,5 +1,6 @@
 """The benchmark workloads: float32, random data, the batch on dimension 0."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,6 +15,10 @@ class Workload:
     inputs: Tensor
     targets: Tensor
     losses: Callable[[Tensor, Tensor], Tensor]  # one loss per sample
+
+    def to(self, dtype: torch.dtype) -> "Workload":
+        data = (t.to(dtype) if t.is_floating_point() else t for t in (self.inputs, self.targets))
+        return Workload(copy.deepcopy(self.model).to(dtype), *data, self.losses)
 
 
 def class_losses(logits: Tensor, labels: Tensor) -> Tensor:

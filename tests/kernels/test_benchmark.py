@@ -10,12 +10,15 @@ from benchmarks.memory import peak_bytes
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_contenders_must_compute_the_same_sum():
+@pytest.mark.parametrize(
+    ("dtype", "contender"), [(torch.float32, "Opacus, hooks"), (torch.float64, "vmap(grad)")]
+)
+def test_the_contenders_must_compute_the_same_sum(dtype, contender):
     work = workloads.cnn(3)
-    assert bench_step.largest_disagreement(work, bound=0.5) < 1e-4
-    contenders = {bench_step.REFERENCE: private_steps.sample_loop, "unclipped": private_steps.plain}
-    with mock.patch.object(private_steps, "PRIVATE", contenders), pytest.raises(SystemExit):
-        bench_step.largest_disagreement(work, bound=0.5)
+    assert bench_step.largest_disagreement(work, 0.5, dtype) < 1e-4
+    unclipped = {contender: private_steps.plain}
+    with mock.patch.dict(private_steps.PRIVATE, unclipped), pytest.raises(SystemExit):
+        bench_step.largest_disagreement(work, 0.5, dtype)
 
 
 def test_peak_memory_counts_what_is_held_at_once():
