@@ -7,7 +7,8 @@ from typing import Any
 from llvmlite import ir
 
 from eachgrad.kernels.compiling import Kernel, helper
-from eachgrad.kernels.emitting import FLOAT, INT32, PointerType, VectorType, unrolled
+from eachgrad.kernels.emitting import FLOAT, INT32, VectorType, unrolled
+from eachgrad.kernels.streams import with_lanes
 from eachgrad.kernels.vectors import kept, lanes, load, sqrt, stack, store
 
 _ROOT_HALF = 0x3F3504F3  # The bits of sqrt(1/2) as a float32.
@@ -15,9 +16,9 @@ _MANTISSA_BITS = 23
 
 
 @unrolled
-def _widened(pointer: Any) -> Any:
+def _side_by_side(pointer: Any) -> Any:
     """The transform is one long chain of dependent steps, so several vectors go side by side."""
-    return pointer.holding(pointer.value, PointerType(pointer.kind.dtype, 4 * pointer.lanes))
+    return with_lanes(pointer, 4 * pointer.lanes)
 
 
 def _integers(like: Any) -> Any:
@@ -100,10 +101,10 @@ def add_noise(
     scale: float,
 ) -> None:
     """One part only: the caller's threads each run the cipher and this on words of their own."""
-    wide = _widened(values)
+    wide = _side_by_side(values)
     width, pair = lanes(wide), stack(2, wide)
     for vector in range(columns // width):
         column = vector * width
-        _box_muller(_widened(words), column, columns, deviation, pair)
+        _box_muller(_side_by_side(words), column, columns, deviation, pair)
         _add(wide, keep, column, count, pair, 0, scale)
         _add(wide, keep, column + columns, count, pair, width, scale)

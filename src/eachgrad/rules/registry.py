@@ -26,6 +26,9 @@ class Rule:
     when: Callable[[Site], bool]
     reads: tuple[str, ...]
 
+    def applies_to(self, site: Site) -> bool:
+        return all(nodes.saves(site.node, name) for name in self.reads) and self.when(site)
+
 
 _RULES: dict[tuple[Operation, int], list[Rule]] = defaultdict(list)
 
@@ -74,9 +77,7 @@ def find_rule(site: Site) -> Compute | None:
         return None
     for key in (nodes.function_class(site.node), nodes.name(site.node)):
         for candidate in _RULES.get((key, site.slot), ()):  # type: ignore[arg-type]
-            if all(nodes.saves(site.node, name) for name in candidate.reads) and candidate.when(
-                site
-            ):
+            if candidate.applies_to(site):
                 return candidate.compute
     return None
 
