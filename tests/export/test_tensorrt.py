@@ -128,6 +128,13 @@ def test_the_command_explains_its_shapes(shape, capsys):
     assert "write NAME=MIN,OPT,MAX" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("size", ["0", "-1", "2GiB"])
+def test_the_command_explains_its_workspace(size, capsys):
+    with pytest.raises(SystemExit):
+        main(["tensorrt", "build", "model.onnx", "engine", "--workspace", size])
+    assert "a whole number of MiB" in capsys.readouterr().err
+
+
 def test_every_parser_error_is_reported(trt, source):
     errors = [MagicMock(**{"desc.return_value": text}) for text in ("first fault", "second fault")]
     parser = trt.OnnxParser()

@@ -6,6 +6,7 @@ a default ``run(arguments)``.
 
 import argparse
 import pkgutil
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -18,7 +19,9 @@ __all__ = ["main"]
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     parser = argparse.ArgumentParser(
-        prog="eachgrad", description="Plan privacy budgets, and prepare models for deployment."
+        prog="eachgrad",
+        description="Plan privacy budgets, and prepare models for deployment.",
+        epilog="For a command's arguments and an example, run: eachgrad COMMAND --help",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in pkgutil.iter_modules(__path__):
@@ -29,4 +32,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (EachgradError, ModuleNotFoundError, OSError) as error:
         print(f"eachgrad: error: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     return 0

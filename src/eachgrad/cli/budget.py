@@ -7,23 +7,51 @@ import sys
 import warnings
 from typing import Any
 
+# Help is in ASCII, since the output of a pipe on Windows has no Greek letters.
+_EXAMPLES = """\
+examples:
+  eachgrad budget --dataset-size 50000 --batch-size 1000 --epochs 40 --delta 1e-5 \\
+      --noise-multiplier 1.54
+  eachgrad budget --dataset-size 50000 --batch-size 1000 --steps 2000 --delta 1e-5 \\
+      --epsilon 3 --json"""
+
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser(
         "budget",
-        help="give ε for a noise level, or the noise for an ε",
-        description="Plan a DP-SGD run with Poisson sampling, exactly as PrivateTrainer would.",
+        help="give epsilon for a noise level, or the noise for an epsilon",
+        description="Plan a DP-SGD run with Poisson sampling, exactly as PrivateTrainer would.\n"
+        "Print its epsilon (rounded up), delta, noise multiplier, sample rate and steps.\n"
+        "The guarantee is (epsilon, delta) for adding or removing one record.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--dataset-size", type=int, required=True, help="number of records")
-    parser.add_argument("--batch-size", type=int, required=True, help="expected records per step")
-    parser.add_argument("--delta", type=float, required=True, help="well below 1 / dataset size")
+    parser.add_argument(
+        "--dataset-size", type=int, required=True, metavar="N", help="number of records"
+    )
+    parser.add_argument(
+        "--batch-size", type=int, required=True, metavar="N", help="expected records per step"
+    )
+    parser.add_argument(
+        "--delta",
+        type=float,
+        required=True,
+        help="the guarantee's delta; keep it well below 1 / dataset size",
+    )
     length = parser.add_mutually_exclusive_group(required=True)
     length.add_argument("--epochs", type=float, help="expected passes over the data")
-    length.add_argument("--steps", type=int, help="number of updates")
+    length.add_argument("--steps", type=int, help="number of updates, in place of --epochs")
     given = parser.add_mutually_exclusive_group(required=True)
-    given.add_argument("--noise-multiplier", type=float, help="find the ε of this noise")
-    given.add_argument("--epsilon", type=float, help="find the least noise within this ε")
-    parser.add_argument("--json", action="store_true", help="print JSON; an infinite ε is null")
+    given.add_argument(
+        "--noise-multiplier",
+        type=float,
+        metavar="SIGMA",
+        help="find the epsilon of this noise: its standard deviation over the clipping bound",
+    )
+    given.add_argument("--epsilon", type=float, help="find the least noise within this epsilon")
+    parser.add_argument(
+        "--json", action="store_true", help="print JSON; epsilon is in full, or null if infinite"
+    )
     parser.set_defaults(run=_run)
 
 

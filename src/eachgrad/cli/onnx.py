@@ -24,7 +24,9 @@ def add_commands(commands: Any) -> None:
         "convert",
         help="rewrite every GroupNorm for a runtime or an opset",
         description="Find every GroupNorm in an ONNX file, whether PyTorch or Keras wrote it out\n"
-        "in steps or it is an old or Microsoft operator, and write it in the target's form.",
+        "in steps or it is an old or Microsoft operator, and write it in the target's form.\n"
+        "The destination is replaced only once ONNX's checker has passed the result.\n"
+        "The model is not run.",
         epilog=_TARGETS,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -39,12 +41,13 @@ def add_commands(commands: Any) -> None:
     convert.add_argument(
         "--opset",
         type=int,
-        help="17 or later (default: the source's, raised to what the target's form needs)",
+        help="17 or later (default: the source's, raised to 21, or to 17 for onnxruntime)",
     )
     convert.add_argument(
         "--external-data",
         action=argparse.BooleanOptionalAction,
-        help="keep the weights in a second file (default: as the source does)",
+        help="keep the weights in DESTINATION.data, or DESTINATION.1.data if that exists "
+        "(default: if the source has such a file, or they exceed 1.5 GiB)",
     )
     convert.set_defaults(run=_convert)
 
@@ -52,10 +55,12 @@ def add_commands(commands: Any) -> None:
         "inspect",
         help="list a file's inputs, outputs and GroupNorm layers",
         description="List an ONNX file's inputs and outputs, the forms of its GroupNorm layers, "
-        "and the near misses that convert would leave alone. Nothing is written.",
+        "and any nodes that resemble one but that convert would leave alone. Nothing is written.",
     )
     inspect.add_argument("file", help="the ONNX file to read")
-    inspect.add_argument("--layers", action="store_true", help="also list each GroupNorm")
+    inspect.add_argument(
+        "--layers", action="store_true", help="also list each layer's groups, channels and epsilon"
+    )
     inspect.set_defaults(run=_inspect)
 
 

@@ -23,11 +23,12 @@ def add_commands(commands: Any) -> None:
         "build",
         help="build an engine from an ONNX file",
         description="Build a strongly typed engine, in the ONNX file's own precision, for this\n"
-        "machine's GPU. It needs an NVIDIA GPU, and TensorRT 10.9 or later.",
+        "machine's GPU. It needs an NVIDIA GPU, and TensorRT 10.9 or later\n"
+        "(pip install tensorrt).",
         epilog=_EXAMPLE,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    build.add_argument("source", help="the ONNX file to read")
+    build.add_argument("source", help="the ONNX file to read, written for the target tensorrt")
     build.add_argument("engine", help="the engine file to write")
     build.add_argument(
         "--shape",
@@ -36,11 +37,11 @@ def add_commands(commands: Any) -> None:
         type=_shape,
         metavar="NAME=MIN,OPT,MAX",
         help="an input's minimum, optimal and maximum shapes, or one shape for all three; "
-        "give it once for each dynamic input",
+        "a shape is its sizes joined by x; give it once for each dynamic input",
     )
     build.add_argument(
         "--workspace",
-        type=int,
+        type=_mebibytes,
         metavar="MIB",
         help="the most scratch memory that a layer may use, in MiB (default: all of the GPU's)",
     )
@@ -65,6 +66,15 @@ def _shape(text: str) -> tuple[str, list[tuple[int, ...]]]:
     return name.strip(), sizes * (3 // len(sizes))
 
 
+def _mebibytes(text: str) -> int:
+    """Return the size in bytes."""
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(
+            f"cannot use {text!r}: give a whole number of MiB, above 0"
+        )
+    return int(text) * 2**20
+
+
 def _build(arguments: argparse.Namespace) -> None:
     shapes = dict(arguments.shape)
     if len(shapes) < len(arguments.shape):
@@ -75,7 +85,7 @@ def _build(arguments: argparse.Namespace) -> None:
         arguments.source,
         arguments.engine,
         shapes=shapes,
-        workspace_bytes=None if arguments.workspace is None else arguments.workspace * 2**20,
+        workspace_bytes=arguments.workspace,
         tf32=arguments.tf32,
     )
     print(f"{path}: {path.stat().st_size / 2**20:.1f} MiB")
