@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -92,8 +93,10 @@ def measure(name: str, model: nn.Module, shapes: list[tuple[int, ...]], folder: 
 
 def main() -> None:
     print("Export: time over that of torch.onnx.export's default file, median (quartiles)")
+    print(f"ONNX Runtime {version('onnxruntime')}, OpenVINO {version('openvino')}")
     for name, (make, shapes) in CASES.items():
         model = make_model(make)
+        print(f"{name}: {sum(p.numel() for p in model.parameters()):,} parameters")
         with tempfile.TemporaryDirectory() as folder:
             write_files(model, torch.randn(2, *shapes[0][1:]), Path(folder))
             measure(name, model, shapes, Path(folder))

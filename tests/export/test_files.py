@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 
@@ -104,6 +105,28 @@ def test_converting_in_place_leaves_one_data_file(tmp_path):
         assert_works(path)
 
 
+@pytest.mark.parametrize("name", ["old.onnx", "model.onnx.bak"])
+def test_data_that_a_copy_of_the_replaced_model_uses_is_kept(name, tmp_path):
+    path = tmp_path / "model.onnx"
+    export.convert(save(instance_form(NORM), path), path, external_data=True)
+    backup = shutil.copy(path, tmp_path / name)
+    path.chmod(0o600)
+    export.convert(path, path, target="onnxruntime")
+    assert_works(backup)
+    assert_works(path)
+    assert (tmp_path / "model.onnx.1.data").stat().st_mode == path.stat().st_mode
+
+
+def test_the_sources_weights_are_never_overwritten(tmp_path):
+    source, weights = with_external_data(tmp_path), tmp_path / "weights.bin"
+    before = weights.read_bytes()
+    with pytest.raises(InvalidArgument, match="would overwrite"):
+        export.convert(source, weights)
+    with pytest.raises(InvalidArgument, match="would overwrite"):
+        export.to_tensorrt(source, weights, shapes={"x": NORM.shape})
+    assert weights.read_bytes() == before
+
+
 def test_a_failure_before_the_last_rename_keeps_the_old_model_and_its_data(tmp_path, monkeypatch):
     path = tmp_path / "model.onnx"
     export.convert(save(instance_form(NORM), path), path, external_data=True)
@@ -186,6 +209,17 @@ def test_the_command_reports_bad_paths(source, destination, message, tmp_path, m
     save(instance_form(NORM), "in.onnx")
     assert main(["onnx", "convert", source, destination]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "command", ["", "budget", "onnx convert", "onnx inspect", "tensorrt build"]
+)
+def test_help_can_be_printed_in_any_encoding(command, capsys):
+    with pytest.raises(SystemExit):
+        main([*command.split(), "--help"])
+    printed = capsys.readouterr().out
+    assert printed.startswith(f"usage: eachgrad {command}")
+    assert printed.isascii()
 
 
 def test_help_loads_no_onnx_library():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from eachgrad import EachgradError, InvalidArgument, export
 from tests.export.graphs import Norm, build, instance_form, save
@@ -59,6 +60,16 @@ def test_outputs_are_kept(source_opset, body, opset, tmp_path):
     assert report.inputs == export.inspect(source).inputs
     x = np.random.default_rng(0).normal(size=(2, 5, 7, 4)).astype(np.float32)
     assert error(onnx_runtime(report.path)(x), onnx_runtime(source)(x)) < 1e-5
+
+
+@pytest.mark.parametrize("scale", [0.75, 1.5])
+def test_a_nearest_resize_of_opset_10_keeps_pytorchs_pixels(scale, tmp_path):
+    model = build(SIGNATURE, "y = Resize(x, scales)", 10, scales=np.float32([1, 1, scale, scale]))
+    report = export.convert(save(model, tmp_path / "in.onnx"), tmp_path / "out.onnx")
+    assert len(report.notes) == (scale < 1)
+    x = torch.randn(2, 5, 8, 4)
+    expected = torch.nn.functional.interpolate(x, scale_factor=scale)
+    assert error(onnx_runtime(report.path)(x)[0], expected) == 0
 
 
 @pytest.mark.parametrize(

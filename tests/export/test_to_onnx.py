@@ -116,6 +116,58 @@ def test_the_model_its_inputs_and_the_random_state_are_left_unchanged(tmp_path):
     assert __file__.encode() not in report.path.read_bytes()
 
 
+class Adapter(nn.Module):
+    """Its mode is more than a flag, and it fills containers as it runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(3))
+        self.strength, self.tables, self.seen = 1.0, {}, []
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.strength = 1.0 if mode else 0.5
+            self.weight.data += -1 if mode else 1
+        return super().train(mode)
+
+    def forward(self, x):
+        if not torch.compiler.is_exporting():
+            self.seen.append(x.shape)
+        table = self.tables.setdefault("ramp", torch.arange(3, dtype=x.dtype))
+        return x * self.weight * self.strength + table
+
+
+def test_a_modules_own_eval_mode_is_exported_and_its_caches_are_left_unchanged(tmp_path):
+    model, x = Adapter(), torch.randn(2, 3)
+    report = to_onnx(model, x, tmp_path / "model.onnx", dtype=torch.float16)
+    assert (model.training, model.strength, model.tables, model.seen) == (True, 1.0, {}, [])
+    assert torch.equal(model.weight, torch.ones(3))
+    assert error(onnx_runtime(report.path)(x.half())[0], model.eval()(x).detach()) < 2e-3
+
+
+def test_a_module_from_torch_export_is_exported(tmp_path):
+    x = torch.randn(2, 3)
+    model = torch.export.export(nn.Linear(3, 2), (x,)).module()
+    assert to_onnx(model, x, tmp_path / "model.onnx", dynamic=False).error < 1e-6
+
+
+def test_a_buffer_that_the_file_cannot_update_is_reported(tmp_path):
+    def run(self, x):
+        self.calls.add_(1)
+        return x - self.average.lerp_(x.mean(0), 1e-5)
+
+    model = Apply(run, calls=nn.Buffer(torch.zeros(())), average=nn.Buffer(torch.ones(3)))
+    with pytest.warns(UserWarning, match="changes its buffer average") as caught:
+        report = to_onnx(model, torch.randn(2, 3), tmp_path / "model.onnx")
+    assert len(report.notes) == 1
+    assert caught[0].filename == __file__
+
+
+def test_an_output_without_numbers_is_reported(tmp_path):
+    with pytest.warns(UserWarning, match="output is all NaN"):
+        to_onnx(Apply(lambda _, x: x / x.sum()), torch.zeros(2, 3), tmp_path / "model.onnx")
+
+
 @dataclasses.dataclass
 class Result:
     sample: torch.Tensor
@@ -151,6 +203,13 @@ def test_inputs_keep_their_order_and_get_readable_names(tmp_path):
         "extras_best: int64 [batch]",
     ]
     assert "compared   error" in str(report)
+
+
+def test_tensors_that_cannot_become_inputs_are_reported(tmp_path):
+    model = Apply(lambda _, x: x[0] + x[1].sample)
+    inputs = {"x": (torch.randn(2, 3), Result(torch.randn(3), None, {}))}
+    with pytest.warns(UserWarning, match="inside x_1 become constants"):
+        assert len(to_onnx(model, inputs, tmp_path / "model.onnx").inputs) == 1
 
 
 @pytest.mark.parametrize(
@@ -278,6 +337,25 @@ def test_a_random_model_is_compared_by_shape(tmp_path):
     assert "random numbers" in report.notes[0]
 
 
+def test_random_draws_are_fresh_independent_and_as_likely_as_in_pytorch(tmp_path):
+    def draw(self, x):
+        return (
+            torch.bernoulli(x),
+            torch.bernoulli(x) * torch.bernoulli(x),
+            torch.empty_like(x).bernoulli_(0.8),
+            torch.bernoulli(self.chance),
+            F.dropout(self.chance, 0.2, training=True),
+        )
+
+    x = torch.full((1, 4000), 0.8)
+    model = Apply(draw, chance=nn.Parameter(x[0].clone()))
+    run = onnx_runtime(to_onnx(model, x, tmp_path / "model.onnx", dynamic=False).path)
+    first, second = run(x), run(x)
+    assert all((a != b).any() for a, b in zip(first, second, strict=True))
+    # The margin is over six standard errors.
+    assert [y.mean() for y in first] == pytest.approx([0.8, 0.64, 0.8, 0.8, 0.8], abs=0.05)
+
+
 def scaled_by(value):
     return Apply(lambda self, x: x * self.factor, factor=nn.Parameter(torch.tensor([value])))
 
@@ -288,6 +366,7 @@ def scaled_by(value):
         ({"model": "model.pt"}, "Give a torch.nn.Module"),
         ({"model": nn.LazyLinear(2)}, "weight has no values yet"),
         ({"model": scaled_by(1e5), "dtype": torch.float16}, "factor overflows float16"),
+        ({"model": scaled_by(-1e5), "dtype": torch.float16}, "factor overflows float16"),
         ({"model": scaled_by(1e-9), "dtype": torch.float16}, "factor is 1e-09, which is zero"),
         ({"model": Apply(lambda _, x: "text")}, "returns a str"),
         ({"example_inputs": np.ones((2, 3))}, "holds no tensor"),
@@ -299,6 +378,7 @@ def scaled_by(value):
         ({"tolerance": float("nan")}, "tolerance cannot be"),
         ({"dynamic": "all"}, "dynamic cannot be"),
         ({"dynamic": {"x": [0]}}, "The inputs are input"),
+        ({"dynamic": {"input": {0: torch.export.Dim("batch")}}}, "each a string"),
         ({"dynamic": {"input": [2]}}, r"its shape is \[2, 3\]"),
     ],
 )

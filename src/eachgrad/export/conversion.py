@@ -14,9 +14,10 @@ from eachgrad.export.forms import LOWEST_OPSET, PER_CHANNEL_OPSET, check_target
 from eachgrad.export.fusion import fuse
 from eachgrad.export.inference import infer_types
 from eachgrad.export.lowering import describe, lower
-from eachgrad.export.opsets import set_opset
+from eachgrad.export.opsets import set_opset, uncertain_resizes
 from eachgrad.export.report import Report, input_ports, output_ports
-from eachgrad.export.storage import StrPath, load, summary, writing
+from eachgrad.export.storage import StrPath, load, refuse_to_overwrite, summary, writing
+from eachgrad.files import check_writable
 
 
 def convert(
@@ -39,9 +40,11 @@ def convert(
     """
     check_target(target, opset)
     source, destination = Path(source), Path(destination)
+    check_writable(destination)
     model, data_files = load(source)
+    refuse_to_overwrite(destination, source, data_files)
     with _blaming(source):
-        well_typed, notes = mark(model)
+        well_typed, notes = _mark(model)
         current = model.opset_imports[""]
         if opset is None:
             opset = current if target == "onnxruntime" else max(current, PER_CHANNEL_OPSET)
@@ -66,11 +69,11 @@ def inspect(path: StrPath) -> Report:
     model, _ = load(path)
     opset, ports = model.opset_imports.get("", 0), (input_ports(model), output_ports(model))
     with _blaming(path):
-        _, notes = mark(model)
+        _, notes = _mark(model)
         return Report(path, None, opset, *ports, tuple(describe(model)), tuple(notes))
 
 
-def mark(model: ir.Model) -> tuple[bool, list[str]]:
+def _mark(model: ir.Model) -> tuple[bool, list[str]]:
     """Put a marker in each GroupNorm's place. Return whether strict inference passed, and notes."""
     model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx", LOWEST_OPSET))
     if model.ir_version < 4:
@@ -82,9 +85,10 @@ def mark(model: ir.Model) -> tuple[bool, list[str]]:
         InlinePass()(model)
         NameFixPass()(model)
     TopologicalSortPass()(model)
+    notes = uncertain_resizes(model)
     set_opset(model, max(model.opset_imports[""], LOWEST_OPSET))
     well_typed = infer_types(model)
-    notes = fuse(model)
+    notes += fuse(model)
     foreign = Counter(
         f"{node.domain}.{node.op_type}"
         for node in model.graph.all_nodes()

@@ -10,7 +10,7 @@ from eachgrad.export.conversion import inspect
 from eachgrad.export.forms import MICROSOFT, STANDARD
 from eachgrad.export.profiles import Shapes, shape_ranges
 from eachgrad.export.report import Report
-from eachgrad.export.storage import StrPath
+from eachgrad.export.storage import StrPath, data_files_of, refuse_to_overwrite
 from eachgrad.files import replacing
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def to_tensorrt(
         engine_path: The file to write.
         shapes: For each dynamic input, its (minimum, optimal, maximum) shapes, or one shape for
             all three. None or ``{}`` if every input is static.
-        workspace_bytes: The most scratch memory that a layer may use; by default the GPU's all.
+        workspace_bytes: The most scratch memory that a layer may use; by default all of the GPU's.
         tf32: Whether float32 products may be rounded to TensorFloat-32, as TensorRT would.
     """
     source, destination = Path(onnx_path), Path(engine_path)
@@ -47,8 +47,7 @@ def to_tensorrt(
         raise InvalidArgument(
             f"workspace_bytes cannot be {workspace_bytes!r}. Give a positive int."
         )
-    if destination.exists() and destination.samefile(source):
-        raise InvalidArgument(f"The engine would overwrite {source}. Give it another name.")
+    refuse_to_overwrite(destination, source, [source, *data_files_of(source)])
     require_tensorrt()
     import tensorrt as trt
 

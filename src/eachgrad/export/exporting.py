@@ -16,13 +16,14 @@ from eachgrad.export.fusion import fuse
 from eachgrad.export.lowering import lower
 from eachgrad.export.opsets import set_opset
 from eachgrad.export.report import Comparison, Report, input_ports, output_ports
-from eachgrad.export.storage import StrPath, check_destination, summary, writing
+from eachgrad.export.storage import StrPath, summary, writing
 from eachgrad.export.tracing.calling import FlatModel, on_cpu, standing_in
 from eachgrad.export.tracing.capture import Capture, capture, tracing_mode
 from eachgrad.export.tracing.half import widen_statistics
 from eachgrad.export.tracing.sizes import Dynamic, Sizes, choose_axes, name_sizes, other_inputs
 from eachgrad.export.tracing.translation import translate
 from eachgrad.export.verification import Mismatch, Trial, compare, is_random
+from eachgrad.files import check_writable
 
 _FULL_TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2
 
@@ -64,18 +65,20 @@ def to_onnx(
     check_target(target, opset)
     _check_arguments(model, dtype, tolerance)
     path, opset = Path(path), opset or PER_CHANNEL_OPSET
-    check_destination(path)
+    check_writable(path)
     flat = FlatModel(model, example_inputs)
     example = [on_cpu(tensor, dtype) for tensor in flat.example]
     axes = choose_axes(dynamic, flat.input_names, example)
     half = dtype == torch.float16 or (dtype is None and _has_half(model, example))
 
+    notes: list[str] = []
     with standing_in(model, dtype), tracing_mode():
         output_names = list(_run_example(flat, example))
         captured = capture(flat, example, axes)
-        notes = _note_fixed_sizes(flat, captured, insist=isinstance(dynamic, Mapping))
+        _note_fixed_sizes(flat, captured, notes, insist=isinstance(dynamic, Mapping))
         program = widen_statistics(captured.program)
-        graph = translate(program, opset, flat.input_names, output_names)
+        graph, state = translate(program, opset, flat.input_names, output_names)
+    _note_constants(flat, state, notes)
     name_sizes(graph, axes)
     fuse(graph)
     set_opset(graph, opset)
@@ -86,6 +89,7 @@ def to_onnx(
     with writing(graph, path, external_data=external_data) as draft:
         if verify:
             trials = _trials(flat, example, captured.sizes, torch.float32 if half else dtype, notes)
+            _note_lack_of_numbers(trials[0], notes)
             if is_random(graph):
                 tolerance = None
                 notes.append("The model draws random numbers, so only shapes were compared.")
@@ -131,9 +135,42 @@ def _run_example(flat: FlatModel, example: Sequence[Tensor]) -> dict[str, Tensor
         ) from error
 
 
-def _note_fixed_sizes(flat: FlatModel, captured: Capture, *, insist: bool) -> list[str]:
+def _warn(message: str, notes: list[str]) -> None:
+    """Warn at the line that called ``to_onnx``, from a function that it calls, and keep a note."""
+    notes.append(message)
+    warnings.warn(message, stacklevel=4)
+
+
+def _note_constants(flat: FlatModel, state: Sequence[str], notes: list[str]) -> None:
+    """Name the tensors that vary from call to call in PyTorch, and cannot in the file."""
+    for name in flat.opaque_names:
+        _warn(
+            f"The tensors inside {name} become constants of the file, not inputs. To make them "
+            "inputs, pass them in a tuple or a dict, or call torch.export.register_dataclass.",
+            notes,
+        )
+    for name in state:
+        _warn(
+            f"The model changes its buffer {name}, but an ONNX file has no state: every run starts "
+            "from the value left by the example. Make it an input and an output.",
+            notes,
+        )
+
+
+def _note_lack_of_numbers(trial: Trial, notes: list[str]) -> None:
+    for name, expected in trial.expected.items():
+        if expected.numel() and expected.isnan().all():
+            _warn(
+                f"{name} is all NaN on the example, so its comparison shows nothing. "
+                "Give a realistic example, within the range of the file's type.",
+                notes,
+            )
+
+
+def _note_fixed_sizes(
+    flat: FlatModel, captured: Capture, notes: list[str], *, insist: bool
+) -> None:
     """By default any axis is tried, so only a fixed batch is news; a named axis must be dynamic."""
-    notes = []
     for index, axis in captured.fixed:
         name, size = flat.input_names[index], captured.sizes[index][axis]
         problem = f"The model fixes axis {axis} of {name} at {size}"
@@ -143,9 +180,7 @@ def _note_fixed_sizes(flat: FlatModel, captured: Capture, *, insist: bool) -> li
                 "fixes it: a layer of that size, or len() or int() of the size."
             )
         if axis == 0:
-            notes.append(f"{problem}. If that is the batch, look for len() or int() of its size.")
-            warnings.warn(notes[-1], stacklevel=3)
-    return notes
+            _warn(f"{problem}. If that is the batch, look for len() or int() of its size.", notes)
 
 
 def _trials(
@@ -190,9 +225,9 @@ def _verify(
     with tempfile.TemporaryDirectory(dir=draft.parent) as folder:
         twin = convert(draft, Path(folder, draft.name), target="onnxruntime")
         comparisons = compare(twin.path, trials, tolerance)
-    notes.append(
+    _warn(
         "ONNX Runtime's CPU provider is inaccurate on this model's GroupNormalization, so a "
-        "centred copy was compared. To run it there, export with target='onnxruntime'."
+        "centred copy was compared. To run it there, export with target='onnxruntime'.",
+        notes,
     )
-    warnings.warn(notes[-1], stacklevel=3)
     return comparisons

@@ -18,6 +18,7 @@ from eachgrad.export.editing import (
     Names,
     Splice,
     attribute,
+    is_op,
     operand,
     optional_operand,
 )
@@ -53,6 +54,23 @@ def set_opset(model: ir.Model, opset: int) -> None:
         node.version = None
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     model.ir_version = needed if opset < current else max(needed, model.ir_version)
+
+
+def uncertain_resizes(model: ir.Model) -> list[str]:
+    """Name each Resize whose result may change when it leaves opset 10."""
+    if model.opset_imports[""] != 10:
+        return []
+    facts, notes = Facts(), []
+    for node in model.graph.all_nodes():
+        if is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest":
+            scales = facts.constant(operand(node, 1))
+            if scales is None or (scales < 1).any():
+                notes.append(
+                    f"Resize {node.name or node.outputs[0].name!r} may shrink an image, and opset "
+                    "10 does not say which pixels are then nearest. A converted file rounds "
+                    "positions down, as PyTorch does; on the source, ONNX Runtime rounds them up."
+                )
+    return notes
 
 
 def _move_up(model: ir.Model, opset: int) -> None:

@@ -38,7 +38,8 @@ def shape_ranges(inputs: Sequence[Port], shapes: Shapes | None) -> dict[str, Ran
                 ranges[port.name] = given
         elif dynamic:
             raise InvalidArgument(
-                f"Input {port} is dynamic. Give its minimum, optimal and maximum shapes."
+                f"Input {port} is dynamic. Give its minimum, optimal and maximum shapes, "
+                "in shapes= or with --shape."
             )
     _check_named_sizes(inputs, ranges)
     return ranges

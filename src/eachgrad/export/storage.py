@@ -3,8 +3,8 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,14 @@ import onnx
 import onnx_ir as ir
 
 from eachgrad.errors import EachgradError, InvalidArgument
-from eachgrad.files import replacing
+from eachgrad.files import copy_permissions, replacing
 
 StrPath = str | os.PathLike[str]
 
 # A protobuf message holds 2 GiB; this leaves room for the graph.
 _LARGEST_INLINE_WEIGHTS = 1536 * 2**20
+# A larger file is taken to hold its own weights, and is not searched for references to data.
+_LARGEST_GRAPH = 256 * 2**20
 
 
 def summary(error: BaseException) -> str:
@@ -32,7 +34,7 @@ def summary(error: BaseException) -> str:
 def load(path: Path) -> tuple[ir.Model, set[Path]]:
     """Return the model, and the files that hold its external data, which is read on demand."""
     proto = _parse(path)
-    data_files = {_data_file(tensor, path) for tensor in _external_tensors(proto)}
+    data_files = _data_files(proto, path)
     if proto.graph.sparse_initializer:
         raise InvalidArgument(f"{path} has sparse initializers. Store them as dense tensors.")
     try:
@@ -81,6 +83,10 @@ def _external_tensors(message: Any) -> Iterator[onnx.TensorProto]:
                     yield from _external_tensors(child)
 
 
+def _data_files(proto: onnx.ModelProto, path: Path) -> set[Path]:
+    return {_data_file(tensor, path) for tensor in _external_tensors(proto)}
+
+
 def _data_file(tensor: onnx.TensorProto, path: Path) -> Path:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, folder = str(entries.get("location", "")), path.parent.resolve()
@@ -102,14 +108,20 @@ def _data_file(tensor: onnx.TensorProto, path: Path) -> Path:
     return file
 
 
-def check_destination(path: Path) -> None:
-    """Raise now what would otherwise be raised after minutes of work."""
+def data_files_of(path: Path) -> set[Path]:
+    """The files that hold a model's external data; none if there is no sound model at ``path``."""
+    try:
+        return _data_files(_parse(path), path)
+    except (InvalidArgument, OSError):
+        return set()
 
-    class Abandon(Exception):
-        pass
 
-    with suppress(Abandon), replacing(path):
-        raise Abandon
+def refuse_to_overwrite(destination: Path, source: Path, needed: Iterable[Path]) -> None:
+    if destination.exists() and any(map(destination.samefile, needed)):
+        raise InvalidArgument(
+            f"Writing {destination} would overwrite the graph or the weights of {source}. "
+            "Give it another name."
+        )
 
 
 @contextmanager
@@ -124,7 +136,8 @@ def writing(
     """Yield a checked draft of the model, which takes the place of ``path`` after the block.
 
     External data gets a name that is not in use, so the one rename of the model switches both
-    files. The replaced model's own data file is then deleted, unless it is in ``spare``.
+    files. The replaced model's own data file is then deleted, unless it is in ``spare`` or another
+    model in the folder refers to it.
     """
     size = sum(
         value.const_value.nbytes
@@ -155,8 +168,10 @@ def writing(
             with replacing(path.with_name(data.name)) as data_draft:
                 data.replace(data_draft)
             undo.push(partial(_remove_after_failure, path.with_name(data.name)))
-    for file in obsolete:
-        file.unlink(missing_ok=True)
+            copy_permissions(path, path.with_name(data.name))
+    if obsolete:
+        for file in obsolete - _data_in_use(path.parent):
+            file.unlink(missing_ok=True)
 
 
 def _remove_after_failure(data: Path, kind: type[BaseException] | None, *_: object) -> None:
@@ -188,7 +203,12 @@ def _own_data_files(path: Path) -> set[Path]:
     """The data files that the model at ``path`` refers to, and that are named after it."""
     own_name = re.compile(rf"{re.escape(path.name)}(\.\d+)?\.data")
     if any(own_name.fullmatch(file.name) for file in path.parent.iterdir()):
-        with suppress(InvalidArgument):
-            files = {_data_file(tensor, path) for tensor in _external_tensors(_parse(path))}
-            return {file for file in files if own_name.fullmatch(file.name)}
+        return {file for file in data_files_of(path) if own_name.fullmatch(file.name)}
     return set()
+
+
+def _data_in_use(folder: Path) -> set[Path]:
+    """A copy of a model, or an edit of its graph, still refers to the first one's data."""
+    models = [f for f in folder.glob("*.onnx*") if f.suffix != ".data" and f.is_file()]
+    graphs = [model for model in models if model.stat().st_size <= _LARGEST_GRAPH]
+    return {file for graph in graphs for file in data_files_of(graph)}

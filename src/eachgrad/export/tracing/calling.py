@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -38,6 +39,9 @@ class FlatModel(nn.Module):
             )
         self.input_names = _distinct([name for name, _ in named], taken=())
         self.example = [leaf for _, leaf in named]
+        # Arguments that torch cannot take apart, such as dataclasses, with tensors inside.
+        opaque = [pytree.keystr(path) for path, leaf in paths if _hides_tensors(leaf)]
+        self.opaque_names = _distinct(opaque, taken=())
 
     def run(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         """The model's output tensors, under names that no input has."""
@@ -85,6 +89,10 @@ def _tensors(result: Any, path: str) -> Iterator[tuple[str, Tensor]]:
         yield from _tensors(item, f"{path}_{key}")
 
 
+def _hides_tensors(leaf: Any) -> bool:
+    return not isinstance(leaf, Tensor | type) and any(_tensors(leaf, ""))
+
+
 def _distinct(paths: Sequence[str], taken: Sequence[str]) -> list[str]:
     names: list[str] = []
     for path in paths:
@@ -107,10 +115,12 @@ def on_cpu(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 def standing_in(model: nn.Module, dtype: torch.dtype | None) -> Iterator[None]:
     """Put the model in eval mode, with copies of its tensors on the CPU in ``dtype``.
 
-    Afterwards each module has exactly the attributes that it had, and torch its random state.
-    Unlike a deep copy, this works for every model, and keeps hooks and closures pointing at it.
+    Afterwards each module has exactly the attributes that it had, its lists and dicts their
+    entries, and torch its random state. Unlike a deep copy, this works for every model, and keeps
+    hooks and closures pointing at it.
     """
-    saved = {module: dict(vars(module)) for module in model.modules()}
+    saved = [(held, held.copy()) for module in model.modules() for held in _containers(module)]
+    modes = {m: m.training for m in model.modules() if isinstance(m, torch.jit.ScriptModule)}
     copies: dict[int, Tensor] = {}  # Tied tensors stay tied.
 
     def copy(name: str, value: Any) -> Any:
@@ -124,15 +134,32 @@ def standing_in(model: nn.Module, dtype: torch.dtype | None) -> Iterator[None]:
             state.update({key: copy(prefix + dot + key, value) for key, value in state.items()})
             for kind in ("_parameters", "_buffers"):
                 state[kind] = {k: copy(prefix + dot + k, v) for k, v in state[kind].items()}
-            state["training"] = False
             if isinstance(module, nn.RNNBase):
                 module._init_flat_weights()
         with torch.random.fork_rng(devices=[]), torch.no_grad():
+            _set_eval_mode(model)
             yield
     finally:
-        for module, state in saved.items():
-            vars(module).clear()
-            vars(module).update(state)
+        for held, entries in saved:
+            held.clear()
+            (held.extend if isinstance(held, list) else held.update)(entries)
+        for module, training in modes.items():
+            module.training = training  # A scripted module keeps it outside its attributes.
+
+
+def _containers(module: nn.Module) -> list[Any]:
+    """Where a forward pass leaves things: the module's attributes, and caches among them."""
+    kinds = (dict, defaultdict, OrderedDict, list, set)
+    return [vars(module), *(value for value in vars(module).values() if type(value) in kinds)]
+
+
+def _set_eval_mode(model: nn.Module) -> None:
+    """By ``eval``, since a module's own ``train`` may do more than set the flag."""
+    try:
+        model.eval()
+    except NotImplementedError:  # A module from torch.export has its mode fixed.
+        for module in model.modules():
+            vars(module)["training"] = False
 
 
 def _copy(name: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -140,10 +167,12 @@ def _copy(name: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
         raise InvalidArgument(f"{name} has no values yet. Load or run the model before exporting.")
     result = on_cpu(tensor, dtype)
     if result.dtype == torch.float16 and tensor.dtype != torch.float16 and tensor.numel():
+        # What is not trained may be a mask, which is free to fall to -inf.
+        size = tensor.abs() if tensor.requires_grad else tensor
         if tensor.ndim == 0 and is_lost(tensor.item()):
             # Like a Python number, it promotes nothing, and is applied in float32.
             result = on_cpu(tensor, torch.float32)
-        elif (tensor.isfinite() & (tensor > LARGEST)).any():  # A mask may fall to -inf.
+        elif (tensor.isfinite() & (size > LARGEST)).any():
             raise InvalidArgument(f"{name} overflows float16. Rescale it, or export in float32.")
         elif tensor.numel() == 1 and tensor.item() and not result.item():
             raise InvalidArgument(

@@ -51,12 +51,16 @@ def choose_axes(dynamic: Dynamic, names: Sequence[str], tensors: Sequence[Tensor
 
 def _given(name: str, tensor: Tensor, axes: Sequence[int] | Mapping[int, str]) -> dict[int, str]:
     valid = range(-tensor.ndim, tensor.ndim)
-    if not isinstance(axes, Sequence | Mapping) or any(axis not in valid for axis in axes):
+    labels = axes if isinstance(axes, Mapping) else {}
+    if (
+        not isinstance(axes, Sequence | Mapping)
+        or any(axis not in valid for axis in axes)
+        or not all(isinstance(label, str | None) for label in labels.values())
+    ):
         raise InvalidArgument(
             f"dynamic gives {name} the axes {axes!r}, but its shape is {list(tensor.shape)}. "
-            "Give a list of its axes, or a dict from axes to names."
+            "Give a list of its axes, or a dict from axes to names, each a string."
         )
-    labels = axes if isinstance(axes, Mapping) else {}
     return {a % tensor.ndim: labels.get(a) or _axis_name(tensor, a % tensor.ndim) for a in axes}
 
 

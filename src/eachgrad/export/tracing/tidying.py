@@ -87,7 +87,7 @@ def _should_fold(node: ir.Node, live: set[ir.Node]) -> bool | None:
 
     None leaves the choice to the optimiser, which folds small tensors only.
     """
-    if is_op(node, "LayerNormalization"):
+    if is_op(node, "LayerNormalization", "Dropout"):  # The optimiser would freeze a dropout's mask.
         return False
     inputs = [value for value in node.inputs if value is not None]
     if not is_op(node, *_WEIGHT_ARITHMETIC) or any(v.const_value is None for v in inputs):

@@ -21,8 +21,11 @@ LOWEST_TRANSLATED_OPSET = 18
 
 def translate(
     program: ExportedProgram, opset: int, input_names: Sequence[str], output_names: Sequence[str]
-) -> ir.Model:
-    """Return the program in opset 18 or ``opset``, with a marker for each GroupNorm."""
+) -> tuple[ir.Model, list[str]]:
+    """Return the program in opset 18 or ``opset``, with a marker for each GroupNorm.
+
+    Also name the buffers that the program both changes and uses. The graph only uses them.
+    """
     try:
         exported = torch.onnx.export(
             program,
@@ -30,7 +33,10 @@ def translate(
             opset_version=max(opset, LOWEST_TRANSLATED_OPSET),
             optimize=False,
             verbose=False,
-            custom_translation_table={torch.ops.aten.group_norm.default: _group_norm},
+            custom_translation_table={
+                torch.ops.aten.bernoulli.default: _bernoulli,
+                torch.ops.aten.group_norm.default: _group_norm,
+            },
         )
     except torch.onnx.OnnxExporterError as error:
         raise EachgradError(
@@ -38,12 +44,22 @@ def translate(
             "Write that operation with others, or try a later opset."
         ) from error
     assert exported is not None
+    assert exported.exported_program is not None
     model = exported.model
     passes.InlinePass()(model)
     _mark_group_norms(model)
+    changed = exported.exported_program.graph_signature.buffers_to_mutate.values()
+    state = [_users_name(name) for name in changed if name in model.graph.initializers]
     tidy(model)
     _rename(model, input_names, output_names)
-    return model
+    return model, state
+
+
+def _bernoulli(self: Any) -> Any:
+    """Not ONNX's Bernoulli, for which ONNX Runtime draws a one with probability 1 − p."""
+    op: Any = onnxscript.opset18
+    chance = op.Cast(self, to=ir.DataType.FLOAT)
+    return op.CastLike(op.Less(op.RandomUniformLike(chance), chance), self)
 
 
 def _group_norm(
@@ -82,16 +98,16 @@ def _mark_group_norms(model: ir.Model) -> None:
     passes.RemoveUnusedNodesPass()(model)
 
 
+def _users_name(name: str) -> str:
+    """What the user's model calls a tensor of the FlatModel around it."""
+    return name.removeprefix("model.")
+
+
 def _rename(model: ir.Model, input_names: Sequence[str], output_names: Sequence[str]) -> None:
     graph = model.graph
-    if len(graph.outputs) != len(output_names):
-        raise EachgradError(
-            "The model changes an input or a buffer in place, and an ONNX graph has no state. "
-            "Clone the tensor first, or return its new value."
-        )
     reserved = {*input_names, *output_names, *graph.initializers}
     for value in list(graph.initializers.values()):
-        short = str(value.name).removeprefix("model.")  # as the user's model calls it
+        short = _users_name(str(value.name))
         if short not in reserved:
             value.name = short
     for value, name in zip(
