@@ -12,9 +12,9 @@ from eachgrad.curvature.roots import Root
 from eachgrad.errors import InvalidArgument
 
 
-def check_count(name: str, count: Any) -> int:
-    if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
-        raise InvalidArgument(f"{name} is {count!r}. Give a whole number, 1 or more.")
+def check_count(name: str, count: Any, least: int = 1) -> int:
+    if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < least:
+        raise InvalidArgument(f"{name} is {count!r}. Give a whole number, {least} or more.")
     return int(count)
 
 

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from eachgrad.curvature.memory import check_room
-from eachgrad.curvature.point import keeps_apart, noise
 from eachgrad.curvature.roots import Blocks, Pointwise, Root, Softmax, blocked, unblocked
+from eachgrad.curvature.trials import keeps_apart, noise
 from eachgrad.curvature.twice import differentiated, recorded_backward
 from eachgrad.errors import InvalidArgument, SamplesInteract
 from eachgrad.graph import nodes
 from eachgrad.graph.walk import Graph
-from eachgrad.rules.site import widened
+from eachgrad.precision import widened
 
 Criterion: TypeAlias = Callable[[Tensor, Any], Tensor]
 Options: TypeAlias = Mapping[str, Any]

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from eachgrad.curvature.blocks import Block
-from eachgrad.curvature.columns import Columns
+from eachgrad.curvature.columns import Columns, check_count
 from eachgrad.curvature.criteria import Criterion, loss_root
 from eachgrad.curvature.jacobian import Jacobian, Pieces
-from eachgrad.curvature.kronecker import APPROXIMATIONS, BlockSums
+from eachgrad.curvature.kronecker import APPROXIMATIONS, FULL_UP_TO, BlockSums
 from eachgrad.curvature.matrix import SymmetricMatrix
 from eachgrad.curvature.point import Point
 from eachgrad.curvature.sums import Squares, shown, stacked
@@ -53,7 +53,7 @@ class GGN(SymmetricMatrix):
             return stacked(self._parameters, passes, total, self._jacobian.point.count)
 
     def kronecker(
-        self, approximation: Literal["expand", "reduce"] = "expand", *, full_up_to: int = 2048
+        self, approximation: Literal["expand", "reduce"] = "expand", *, full_up_to: int = FULL_UP_TO
     ) -> dict[str, Block]:
         """Return each parameter's block on the diagonal of ``G``.
 
@@ -68,8 +68,7 @@ class GGN(SymmetricMatrix):
         """
         if approximation not in APPROXIMATIONS:
             raise InvalidArgument(f"approximation is {approximation!r}. Use 'expand' or 'reduce'.")
-        if isinstance(full_up_to, bool) or not isinstance(full_up_to, int) or full_up_to < 0:
-            raise InvalidArgument(f"full_up_to is {full_up_to!r}. Give a whole number, 0 or more.")
+        check_count("full_up_to", full_up_to, least=0)
         full = [name for name, p in self._parameters.items() if p.numel() <= full_up_to]
         layouts = self._jacobian.plan.ownership.layouts.values()
         ragged = any(layout.owners is not None for layout in layouts)

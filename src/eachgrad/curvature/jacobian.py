@@ -7,7 +7,9 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from eachgrad.curvature.point import Point, conformed, noise, pulled_back
+from eachgrad.curvature.point import Point
+from eachgrad.curvature.pullback import conformed, pulled_back
+from eachgrad.curvature.trials import noise
 from eachgrad.curvature.twice import NoSecondDerivative, differentiated, recorded_backward
 from eachgrad.forms import Form
 from eachgrad.gradients import PerSampleGradients
@@ -56,9 +58,7 @@ class Jacobian:
 
 def forward_product(graph: Graph, targets: Sequence[Edge]) -> Callable[[Sequence[Tensor]], Tensor]:
     """``Jᵀ w`` is linear in ``w``, so its own backward pass is the product with ``J``."""
-    meta = nodes.metadata(graph.root)
-    like = torch.empty(list(meta.shape), dtype=meta.dtype, device=meta.device)
-    dummy = (noise(like) - 0.5).requires_grad_()
+    dummy = (noise(nodes.zeros(graph.root)) - 0.5).requires_grad_()
     grads = recorded_backward(graph, dummy, targets, allow_attention=True)
 
     def product(directions: Sequence[Tensor]) -> Tensor:
@@ -69,7 +69,7 @@ def forward_product(graph: Graph, targets: Sequence[Edge]) -> Callable[[Sequence
     found = (product(trial).double() * dummy.detach()).sum()
     if any(map(nodes.is_custom, graph.order)):
         expected = sum(grad.double().square().sum().to(found) for grad in trial)
-        if (found - expected).abs() > torch.finfo(meta.dtype).eps ** 0.5 * expected:
+        if (found - expected).abs() > torch.finfo(dummy.dtype).eps ** 0.5 * expected:
             raise NoSecondDerivative(
                 "A custom Function's backward is partly hidden from autograd, so it cannot be "
                 "differentiated. Write it with differentiable operations."

@@ -12,11 +12,14 @@ from torch import Tensor
 from eachgrad.curvature import moments
 from eachgrad.curvature.blocks import Block, Views
 from eachgrad.curvature.jacobian import Pieces
-from eachgrad.curvature.memory import check_room, result_dtype
+from eachgrad.curvature.memory import check_room
 from eachgrad.forms import Form, Moved, Outer, Patches, Piece, Total
 from eachgrad.forms.base import flat
+from eachgrad.precision import wide_dtype
 
 Use: TypeAlias = Outer | Patches
+
+FULL_UP_TO = 2048  # The most values of a parameter that gets its whole block by default.
 
 
 @dataclass(frozen=True)
@@ -168,7 +171,7 @@ class BlockSums:
         parameter, side = self._parameters[name], layer.gradient
 
         def finished(factor: Tensor) -> Tensor:
-            return factor.squeeze(0).to(result_dtype(parameter))
+            return factor.squeeze(0).to(wide_dtype(parameter.dtype))
 
         gradients = finished(layer.second_moment(side, self._approximation.pools_gradients))
         if name in self._blocks:
@@ -183,12 +186,12 @@ class BlockSums:
         parameter = self._parameters[name]
         shape = (parameter.numel(),) * (2 if full else 1)
         self._reserve(name, prod(shape))
-        zeros = torch.zeros(shape, dtype=result_dtype(parameter), device=parameter.device)
+        zeros = torch.zeros(shape, dtype=wide_dtype(parameter.dtype), device=parameter.device)
         return Block("full" if full else "diagonal", (zeros,), parameter.shape)
 
     def _reserve(self, name: str, values: int) -> None:
         parameter = self._parameters[name]
-        self._bytes += values * result_dtype(parameter).itemsize
+        self._bytes += values * wide_dtype(parameter.dtype).itemsize
         what = f"The blocks up to that of '{name}', of shape {list(parameter.shape)},"
         remedy = "Pass a mapping without the widest layers, and take the diagonal for those."
         check_room(self._bytes, parameter.device, what, remedy)

@@ -7,10 +7,10 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from eachgrad.curvature.memory import result_dtype
 from eachgrad.extras import needs_extra
 from eachgrad.gradients import arguments
 from eachgrad.gradients.result import exact_arithmetic
+from eachgrad.precision import wide_dtype
 
 
 class SymmetricMatrix(ABC):
@@ -70,7 +70,7 @@ class SymmetricMatrix(ABC):
         with exact_arithmetic(self._device):
             pairs = zip(parts, parameters, strict=True)
             directions = [
-                part.detach().to(p.device, result_dtype(p)).view_as(p) for part, p in pairs
+                part.detach().to(p.device, wide_dtype(p.dtype)).view_as(p) for part, p in pairs
             ]
             # Autograd may hand one tensor to two parameters, or an expanded one.
             products = zip(self._product(directions), directions, strict=True)

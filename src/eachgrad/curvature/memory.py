@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from eachgrad.errors import EachgradError
+from eachgrad.precision import wide_dtype
 
 _CONTAINER_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
 
@@ -35,10 +36,6 @@ def check_room(size: int, device: torch.device, what: str, remedy: str) -> None:
         )
 
 
-def result_dtype(parameter: Tensor) -> torch.dtype:
-    return torch.promote_types(parameter.dtype, torch.float32)
-
-
 def zeros_for(
     parameters: Mapping[str, Tensor], *leading: int, what: str = "The result", remedy: str = ""
 ) -> dict[str, Tensor]:
@@ -46,11 +43,11 @@ def zeros_for(
     sizes = dict.fromkeys((parameter.device for parameter in parameters.values()), 0)
     for parameter in parameters.values():
         values = torch.Size(leading).numel() * parameter.numel()
-        sizes[parameter.device] += values * result_dtype(parameter).itemsize
+        sizes[parameter.device] += values * wide_dtype(parameter.dtype).itemsize
     for device, size in sizes.items():
         fewer = "Use a smaller batch, or pass a mapping with fewer parameters."
         check_room(size, device, what, f"{remedy} {fewer}".strip())
     return {
-        name: torch.zeros((*leading, *p.shape), dtype=result_dtype(p), device=p.device)
+        name: torch.zeros((*leading, *p.shape), dtype=wide_dtype(p.dtype), device=p.device)
         for name, p in parameters.items()
     }

@@ -13,8 +13,9 @@ from eachgrad.curvature.cuts import find_cuts
 from eachgrad.curvature.jacobian import Jacobian
 from eachgrad.curvature.matrix import SymmetricMatrix
 from eachgrad.curvature.memory import zeros_for
-from eachgrad.curvature.point import Point, keeps_apart
+from eachgrad.curvature.point import Point
 from eachgrad.curvature.sums import Squares, shown
+from eachgrad.curvature.trials import keeps_apart
 from eachgrad.curvature.twice import check_twice_differentiable, differentiated, recorded_backward
 from eachgrad.errors import InvalidArgument
 from eachgrad.forms.base import chunks
@@ -24,7 +25,7 @@ from eachgrad.gradients.result import exact_arithmetic
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Edge
 from eachgrad.graph.walk import Graph
-from eachgrad.rules.site import widened
+from eachgrad.precision import widened
 
 _PASSES_PER_VALUE_OF_A_CUT = 2
 

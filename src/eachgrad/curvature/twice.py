@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from eachgrad.curvature.point import pulled_back
+from eachgrad.curvature.pullback import pulled_back
 from eachgrad.errors import EachgradError
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Edge, Node

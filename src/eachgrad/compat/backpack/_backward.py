@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 
 from eachgrad.compat.backpack._recording import CALLS, TOKEN, Call, Key
-from eachgrad.curvature.point import pulled_back
+from eachgrad.curvature.pullback import pulled_back
 from eachgrad.errors import InvalidArgument
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Edge, Node

@@ -14,7 +14,9 @@ from eachgrad.compat.backpack._recording import Call
 from eachgrad.compat.backpack._samples import reached
 from eachgrad.curvature.jacobian import forward_product
 from eachgrad.curvature.memory import check_room
-from eachgrad.curvature.point import Point, keeps_apart, pulled_back
+from eachgrad.curvature.point import Point
+from eachgrad.curvature.pullback import pulled_back
+from eachgrad.curvature.trials import keeps_apart
 from eachgrad.curvature.twice import differentiated, recorded_backward
 from eachgrad.errors import InvalidArgument
 from eachgrad.forms.base import chunks

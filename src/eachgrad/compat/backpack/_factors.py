@@ -9,18 +9,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from eachgrad.curvature import Block
-from eachgrad.curvature.kronecker import Approximation, BlockSums, Layer, Use
+from eachgrad.curvature.kronecker import FULL_UP_TO, Approximation, BlockSums, Layer, Use
 from eachgrad.forms import Form, Patches, Reshape
 from eachgrad.kernels.convolution import Geometry
-
-_FULL_UP_TO = 2048
 
 
 class FactorSums(BlockSums):
     """With ``mean_inputs``, ``A`` is that of the batch's mean input."""
 
     def __init__(self, parameters: Mapping[str, Tensor], mean_inputs: bool) -> None:
-        full = [name for name, p in parameters.items() if p.dim() < 2 or p.numel() <= _FULL_UP_TO]
+        full = [name for name, p in parameters.items() if p.dim() < 2 or p.numel() <= FULL_UP_TO]
         super().__init__(parameters, Approximation(pools_inputs=False, pools_gradients=True), full)
         self._mean_inputs = mean_inputs
         self._warned = False

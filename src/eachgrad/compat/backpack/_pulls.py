@@ -14,7 +14,7 @@ from eachgrad.compat.backpack._losses import Loss
 from eachgrad.compat.backpack._recording import Call
 from eachgrad.compat.backpack._samples import at_output, common_count, jacobian_at, reached
 from eachgrad.curvature.jacobian import Jacobian, Pieces
-from eachgrad.curvature.point import pulled_back
+from eachgrad.curvature.pullback import pulled_back
 from eachgrad.errors import InvalidArgument
 from eachgrad.forms import Dense, Form, combine
 from eachgrad.graph.nodes import Edge

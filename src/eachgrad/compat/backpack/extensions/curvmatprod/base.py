@@ -17,7 +17,7 @@ from eachgrad.compat.backpack.extensions.secondorder.base import (
     parameters_below,
 )
 from eachgrad.curvature.jacobian import forward_product
-from eachgrad.curvature.point import pulled_back
+from eachgrad.curvature.pullback import pulled_back
 from eachgrad.errors import InvalidArgument
 from eachgrad.gradients.result import exact_arithmetic
 from eachgrad.graph import nodes
