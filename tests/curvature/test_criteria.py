@@ -79,10 +79,16 @@ class Doubled(nn.MSELoss):
         return 2 * super().forward(outputs, targets)
 
 
+class Tripled(nn.MSELoss):
+    def __call__(self, outputs, targets):
+        return 3 * super().__call__(outputs, targets)
+
+
 OTHERS = {
     "huber": (nn.HuberLoss(), ()),
     "poisson": (nn.PoissonNLLLoss(), ()),
     "subclass": (Doubled(), ()),
+    "own call": (Tripled(), ()),
     "weighted": (partial(F.mse_loss, weight=torch.arange(24.0).view(2, 3, 4)), ()),
     "classes last": (lambda x, y: -(x.log_softmax(-1) * y).mean(), (2,)),
     "norm": (lambda x, y: (x - y).flatten(1).norm(dim=1), (1, 2)),

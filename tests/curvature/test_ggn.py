@@ -189,6 +189,24 @@ def test_refuses_weights_that_have_moved():
         curvature.diagonal()
 
 
+@pytest.mark.parametrize("place", ["weight", "activation"])
+def test_products_refuse_a_hook_that_clips_and_allow_one_that_looks(place):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 2)).double()
+    outputs = model[1](hidden := model[0](torch.randn(4, 3).double()).tanh())
+    v, hooked = torch.randn(20).double(), model[0].weight if place == "weight" else hidden
+    products = [
+        lambda: eg.ggn(outputs, outputs.detach(), F.mse_loss, model).matvec(v),
+        lambda: eg.hessian(outputs.sin().sum(1), model).matvec(v),
+    ]
+    for product in products:
+        expected = product()
+        with hooked.register_hook(lambda grad: None):
+            assert torch.equal(product(), expected)
+        clipping = hooked.register_hook(lambda grad: grad.clamp(-100, 100))
+        with clipping, pytest.raises(eg.EachgradError, match="hook changes"):
+            product()
+
+
 def test_a_root_too_large_for_any_machine_is_refused_before_the_first_pass(passes):
     model = nn.Linear(1, 2**20)
     outputs = model(torch.randn(2, 1))

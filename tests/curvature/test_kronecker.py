@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import eachgrad as eg
-from eachgrad.curvature import moments
+from eachgrad.curvature import Block, moments
 from eachgrad.kernels.convolution import Geometry
 from tests.curvature.oracle import ExplicitGGN, few_logits, problem
 from tests.gradients.battery import assert_close
@@ -157,6 +157,24 @@ def test_the_blocks_of_two_batches_add_up(approximation):
     first, second = blocks(slice(2)), blocks(slice(2, None))
     for name, block in blocks(slice(None)).items():
         torch.testing.assert_close((first[name] + second[name]).factors, block.factors)
+
+
+def test_a_block_follows_its_factors_as_they_are_averaged():
+    block = eg.ggn(*problem(CASES["mlp"]())).kronecker()["2.weight"]
+    assert_algebra(block)
+    block.factors[0].mul_(3)
+    assert_algebra(block)
+    block.factors = (block.factors[0], block.factors[1] / 2)
+    assert_algebra(block)
+
+
+def test_a_block_ignores_autocast_and_stays_differentiable():
+    block = Block("kronecker", (torch.rand(3).diag(), torch.rand(2).diag()), (3, 2))
+    v = torch.randn(3, 2, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = block.matvec(v), block.solve(v, 0.1)
+    torch.testing.assert_close(found, (block.matvec(v), block.solve(v, 0.1)))
+    assert all(result.requires_grad for result in found)
 
 
 dimension = st.tuples(st.integers(1, 5), st.integers(1, 4), st.integers(0, 3), st.integers(1, 2))

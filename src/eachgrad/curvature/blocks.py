@@ -12,10 +12,12 @@ from torch import Tensor
 from eachgrad.curvature.memory import check_room
 from eachgrad.errors import InvalidArgument
 from eachgrad.forms import Move
+from eachgrad.gradients.result import exact_arithmetic
 from eachgrad.graph.nodes import Shape
 
 Kind: TypeAlias = Literal["kronecker", "full", "diagonal"]
 Views: TypeAlias = Sequence[tuple[Move, Shape]]  # From the parameter to the layer's weight.
+Spectrum: TypeAlias = tuple[Tensor, list[Tensor]]
 
 
 class Block:
@@ -35,6 +37,8 @@ class Block:
     >>> block.solve(torch.tensor([[4.0], [8.0]]), damping=1.0).flatten()
     tensor([1., 2.])
     """
+
+    _decomposed: tuple[list[tuple[Tensor, int]], Spectrum] | None = None
 
     def __init__(
         self,
@@ -63,8 +67,12 @@ class Block:
             if one.kind == "diagonal" and one.shape == another.shape and not one.factors[0].any():
                 return another
         (side, count), (other_side, other_count) = self._averaged, other._averaged
-        if (repr(self), self._views, side) != (repr(other), other._views, other_side):
-            raise InvalidArgument(f"Cannot add {self} and {other}. Add blocks of one parameter.")
+        alike = (repr(self), self.shape, self._views) == (repr(other), other.shape, other._views)
+        if not alike or side != other_side:
+            raise InvalidArgument(
+                f"Cannot add {self} and {other}. Add blocks of one parameter, made with the same "
+                "options."
+            )
         factors = [mine + theirs for mine, theirs in zip(self.factors, other.factors, strict=True)]
         if self.kind == "kronecker":
             share = other_count / (count + other_count)
@@ -96,7 +104,8 @@ class Block:
         """Return ``(matrix + damping I)^−power v``, exactly, for a ``v`` as in ``matvec``.
 
         With ``power=0.5``, standard normal noise becomes a draw whose precision is that matrix.
-        The first call takes the factors' eigenvectors, and later ones reuse them.
+        The first call takes the factors' eigenvectors, and later ones reuse them until a factor
+        changes.
         """
         arranged, bases = self._arranged(v), self._spectrum[1]
         scaled = _between(arranged, [basis.mT for basis in bases]) * self._damped(damping) ** -power
@@ -111,9 +120,19 @@ class Block:
         """The factors, each as [groups, size, size]."""
         return [factor.reshape(-1, *factor.shape[-2:]) for factor in self.factors]
 
-    @cached_property
-    def _spectrum(self) -> tuple[Tensor, list[Tensor]]:
+    @property
+    def _spectrum(self) -> Spectrum:
         """The eigenvalues, [groups, rows, columns], and each factor's eigenvectors."""
+        # An optimiser that keeps running averages replaces the factors, or changes them in place.
+        now = [(factor, 0 if factor.is_inference() else factor._version) for factor in self.factors]
+        if self._decomposed is None or not all(
+            old is new and before == after
+            for (old, before), (new, after) in zip(self._decomposed[0], now, strict=True)
+        ):
+            self._decomposed = now, self._decompose()
+        return self._decomposed[1]
+
+    def _decompose(self) -> Spectrum:
         if self.kind == "diagonal":
             return self.factors[0][:, None], []
         if not all(factor.isfinite().all() for factor in self.factors):
@@ -164,6 +183,8 @@ class Block:
 
 def _between(arranged: Tensor, matrices: Sequence[Tensor]) -> Tensor:
     """The Kronecker product of up to two ``matrices``, times the flattened ``arranged``."""
-    for matrix, equation in zip(matrices, ("gar,sgrc->sgac", "gbc,sgrc->sgrb"), strict=False):
-        arranged = torch.einsum(equation, matrix, arranged)
+    recording = torch.is_grad_enabled()
+    with exact_arithmetic(arranged.device), torch.set_grad_enabled(recording):
+        for matrix, equation in zip(matrices, ("gar,sgrc->sgac", "gbc,sgrc->sgrb"), strict=False):
+            arranged = torch.einsum(equation, matrix, arranged)
     return arranged

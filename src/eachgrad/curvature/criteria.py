@@ -61,13 +61,15 @@ def loss_root(outputs: Tensor, targets: Any, criterion: Criterion, scale: Tensor
 
 def _recognised(criterion: Any) -> tuple[Callable[..., Tensor] | None, Options]:
     """The torch function that the criterion calls, and its keyword arguments."""
+    if isinstance(criterion, nn.Module) and type(criterion).__call__ is nn.Module.__call__:
+        criterion = criterion.forward
     function, options = criterion, {}
     if isinstance(criterion, partial) and not criterion.args:
         function, options = criterion.func, criterion.keywords
-    elif (method := getattr(getattr(criterion, "forward", None), "__func__", None)) in _FUNCTIONS:
-        function = _FUNCTIONS[method]
+    elif (method := getattr(criterion, "__func__", None)) in _FUNCTIONS:
+        function, module = _FUNCTIONS[method], criterion.__self__
         names = inspect.signature(function).parameters
-        options = {name: getattr(criterion, name) for name in names if hasattr(criterion, name)}
+        options = {name: getattr(module, name) for name in names if hasattr(module, name)}
     if not any(function is known for known in _FUNCTIONS.values()):
         return None, {}
     usual = inspect.signature(function).parameters.keys() - {"size_average", "reduce"}

@@ -16,7 +16,7 @@ from eachgrad.gradients import PerSampleGradients
 from eachgrad.gradients.backward import Pass
 from eachgrad.gradients.plan import Plan
 from eachgrad.gradients.result import exact_arithmetic
-from eachgrad.graph import nodes
+from eachgrad.graph import hooks, nodes
 from eachgrad.graph.nodes import Edge
 from eachgrad.graph.walk import Graph
 
@@ -47,9 +47,21 @@ class Jacobian:
         """``Jᵀ cotangent``, in the parameters' order."""
         return pulled_back([self.point.edge], [cotangent], list(self.plan.targets.values()))
 
+    def check_hooks(self) -> None:
+        """Refuse hooks that change a gradient. ``per_sample`` does, but autograd obeys them."""
+        plan, zeros = self.plan, self.point.zeros()
+        if not plan.may_have_hooks:
+            return
+        trial = (noise(zeros) - 0.5) * torch.finfo(zeros.dtype).max ** 0.25  # Clipping would bite.
+        with hooks.watching(plan.graph, trial, plan.graph.outputs, (), plan.ownership.shared):
+            self.backward(trial)
+        plan.may_have_hooks = False
+        hooks.note_finished_pass()
+
     @cached_property
     def forward(self) -> Callable[[Sequence[Tensor]], Tensor] | None:
         """The map from directions to ``J direction``, or None if autograd cannot give it."""
+        self.check_hooks()
         try:
             return forward_product(self.plan.graph, list(self.plan.targets.values()))
         except NoSecondDerivative:

@@ -51,6 +51,10 @@ class Hessian(SymmetricMatrix):
         self._targets = {name: nodes.edge_of(tensor) for name, tensor in parameters.items()}
         self._graph = Graph(loss, self._targets.values())
         check_twice_differentiable(self._graph)
+        with exact_arithmetic(self._device):
+            jacobian = Jacobian(samples, parameters)
+            jacobian.check_hooks()
+        self._layouts = jacobian.plan.ownership.layouts
 
     def diagonal(self, per_sample: bool = False) -> dict[str, Tensor]:
         """Return the exact diagonal in each parameter's shape, or each loss's own: [N, *shape].
@@ -113,14 +117,12 @@ class Hessian(SymmetricMatrix):
 
     def _routes(self, passes_per_coordinate: int) -> tuple[dict[Point, list[str]], list[str]]:
         """The parameters by their cheapest cut, and those that go one coordinate at a time."""
-        layouts = Jacobian(self._samples, self._parameters).plan.ownership.layouts
-        regular = {edge: layout for edge, layout in layouts.items() if layout.owners is None}
+        regular = {edge: layout for edge, layout in self._layouts.items() if layout.owners is None}
         by_edge: dict[Edge | None, list[str]] = defaultdict(list)
         for name, edges in find_cuts(self._graph, self._targets).items():
             usable = (edge for edge in edges if edge in regular and _is_real(edge))
-            by_edge[min(usable, key=lambda e: prod(self._graph.shapes[e]), default=None)].append(
-                name
-            )
+            narrowest = min(usable, key=lambda e: prod(self._graph.shapes[e]), default=None)
+            by_edge[narrowest].append(name)
         cuts, others = {}, []
         for edge, names in by_edge.items():
             cut = None if edge is None else Point(edge, regular[edge], None)

@@ -55,22 +55,23 @@ def recorded_backward(
     """
     check_twice_differentiable(graph, allow_attention=allow_attention)
     with ExitStack() as hooks:
-        hooks.enter_context(mending(graph.order))
+        hooks.enter_context(mending([graph]))
         for node in graph.order:
             if _is_fused_attention(node):
                 hooks.enter_context(node.register_hook(partial(_unfused_attention, node)))
-            elif nodes.is_custom(node):
-                hooks.enter_context(node.register_hook(partial(_check_recorded, graph, node)))
         return pulled_back([graph.root], [cotangent], targets, create_graph=True)
 
 
 @contextmanager
-def mending(order: Iterable[Node]) -> Iterator[None]:
-    """Put right the second derivatives that PyTorch gets wrong, for passes in this block."""
+def mending(graphs: Iterable[Graph]) -> Iterator[None]:
+    """In this block, passes put right or refuse the second derivatives that PyTorch gets wrong."""
+    homes = {node: graph for graph in graphs for node in graph.order}
     with ExitStack() as hooks:
-        for node in order:
+        for node, graph in homes.items():
             if nodes.operation(node) == "WeightNormInterface":
                 hooks.enter_context(node.register_hook(partial(_unfused_weight_norm, node)))
+            elif nodes.is_custom(node):
+                hooks.enter_context(node.register_hook(partial(_check_recorded, graph, node)))
         yield
 
 

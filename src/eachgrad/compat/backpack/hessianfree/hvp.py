@@ -11,7 +11,7 @@ def hessian_vector_product(
 ) -> tuple[Tensor, ...]:
     """Return ``H v`` for the scalar ``f``. ``grad_params`` may give its gradient, with a graph."""
     params = as_tuple(params)
-    grads = (
-        L_op(f, params, torch.ones_like(f), detach=False) if grad_params is None else grad_params
-    )
-    return L_op(grads, params, v, detach=detach)  # The Hessian is its own transpose.
+    if grad_params is None:
+        # Only a gradient with a graph shows a backward function that drops it.
+        grad_params = L_op(f, params, torch.ones_like(f, requires_grad=True), detach=False)
+    return L_op(grad_params, params, v, detach=detach)  # The Hessian is its own transpose.

@@ -21,14 +21,15 @@ def L_op(
     ys: Tensors, xs: Tensors, ws: Tensors, retain_graph: bool = True, detach: bool = True
 ) -> tuple[Tensor, ...]:
     """Return ``Jᵀ ws`` for the Jacobian of ``ys`` by ``xs``: one tensor for each of ``xs``."""
+    xs = as_tuple(xs)
     live = [(y, w) for y, w in zip(as_tuple(ys), as_tuple(ws), strict=True) if y.requires_grad]
     if not live:
-        return tuple(map(torch.zeros_like, as_tuple(xs)))
+        return tuple(map(torch.zeros_like, xs))
     outputs, cotangents = zip(*live, strict=True)
-    graphs = [] if detach else [Graph(nodes.edge_of(output), []) for output in outputs]
-    with mending({node for graph in graphs for node in graph.all_nodes}):
+    graphs = (Graph(nodes.edge_of(y), list(map(nodes.edge_of, xs))) for y in outputs)
+    with mending(() if detach else graphs):
         return torch.autograd.grad(
-            outputs, as_tuple(xs), cotangents, retain_graph, not detach, materialize_grads=True
+            outputs, xs, cotangents, retain_graph, not detach, materialize_grads=True
         )
 
 

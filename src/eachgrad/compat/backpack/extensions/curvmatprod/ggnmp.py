@@ -21,6 +21,8 @@ class GGNMP(MatrixProducts):
         super().__init__(savefield)
 
     def _terms(self, backward: Backward, losses: list[Loss]) -> Terms:
+        for loss in losses:
+            loss.jacobian.check_hooks()
         pairs = [(loss, loss.columns()) for loss in losses]
         return lambda edge, parameter: [_term(*pair, edge, parameter) for pair in pairs]
 
