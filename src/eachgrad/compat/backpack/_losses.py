@@ -10,7 +10,7 @@ from torch.nn.modules.loss import _Loss
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from eachgrad.compat.backpack._backward import Backward
-from eachgrad.compat.backpack._recording import Call
+from eachgrad.compat.backpack._recording import Call, stamp, tensors_in
 from eachgrad.compat.backpack._samples import at_output, candidates, jacobian_at
 from eachgrad.curvature import Hessian
 from eachgrad.curvature.columns import Columns
@@ -18,9 +18,13 @@ from eachgrad.curvature.criteria import loss_root
 from eachgrad.curvature.jacobian import Jacobian
 from eachgrad.curvature.point import Point
 from eachgrad.curvature.roots import Root
-from eachgrad.errors import InvalidArgument
+from eachgrad.curvature.trials import noise
+from eachgrad.curvature.twice import differentiated
+from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.graph.layout import Layout
 from eachgrad.graph.nodes import Edge, Shape
+
+_ONE_MODULE = "Compute the whole loss in one extended module that has no loss modules inside."
 
 
 def rerun(call: Call, x: Tensor) -> Any:
@@ -52,13 +56,19 @@ class Loss:
     def root(self) -> Root:
         call, index = self.call, _input_index(self.call)
         args, kwargs, _ = call.values()
-        inputs = [leaf for leaf in tree_flatten([args, kwargs])[0] if isinstance(leaf, Tensor)]
+        inputs = tensors_in((args, kwargs))
+        if call.stamp is not None and call.stamp != stamp(call.module, inputs):
+            raise EachgradError(
+                f"The settings or the inputs of {type(call.module).__name__} have changed since it "
+                "computed the loss, so its Hessian is lost. Use another instance for other "
+                "settings, and change a copy of the inputs."
+            )
         if (
             index == 0
             and len(inputs) == len(args) + len(kwargs) == 2
             and kwargs.keys() <= {"target"}
         ):
-            return loss_root(inputs[0], inputs[1], call.module, self.scale)
+            return loss_root(inputs[0], inputs[1], call.module.forward, self.scale)
         return loss_root(inputs[index], None, lambda x, _: rerun(call, x), self.scale)
 
     def columns(self, mc_samples: int | None = None) -> Columns:
@@ -103,11 +113,11 @@ def _find(backward: Backward) -> list[Loss]:
     if len(ends) < len(edges):
         warnings.warn(
             "The model's outputs also enter the loss outside any extended loss module. That part "
-            "is in .grad, but not in the curvature. Extend a loss module that computes it.",
+            f"is in .grad, but not in the curvature. {_ONE_MODULE}",
             stacklevel=2,
         )
     losses = []
-    for edge, scale in zip(ends, backward.gradients_at(ends), strict=True):
+    for edge, scale in zip(ends, _scales(backward, ends), strict=True):
         call = kind(edge)[0]
         inputs = [backward.edge(key) for key in call.inputs if key is not None]
         if len(inputs) != 1 or inputs[0] is None:
@@ -118,6 +128,19 @@ def _find(backward: Backward) -> list[Loss]:
         below = _below(backward, inputs[0], call.input_shapes[_input_index(call)] or (1,))
         losses.append(Loss(call, edge, scale.reshape(backward.shape_at(call, edge)), *below))
     return sorted(losses, key=lambda loss: loss.call.started)
+
+
+def _scales(backward: Backward, ends: list[Edge]) -> list[Tensor]:
+    """Each loss's factor in the total, which is the whole story only if it is a constant."""
+    scales = backward.gradients_at(ends, create_graph=True)
+    if any(bend.any() for bend in differentiated(scales, [1 + noise(s) for s in scales], ends)):
+        warnings.warn(
+            "The backward pass starts from a non-linear function of an extended loss, such as its "
+            "square root. That function's slope is in the curvature, but its own second "
+            f"derivative is not. {_ONE_MODULE}",
+            stacklevel=2,
+        )
+    return [scale.detach() for scale in scales]
 
 
 def _below(backward: Backward, edge: Edge, shape: Shape) -> tuple[Jacobian, bool]:

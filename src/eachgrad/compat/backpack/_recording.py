@@ -8,12 +8,13 @@ import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.loss import _Loss
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -59,7 +60,8 @@ class Call:
     outputs: list[Key | None]
     input_shapes: list[Shape]
     output_shapes: list[Shape]
-    held: list[Any] = field(default_factory=list)  # Detached: args, kwargs and the first output.
+    stamp: list[Any] | None  # For what may be a loss.
+    held: list[Any]  # Detached: args, kwargs and the first output.
 
     def values(self) -> list[Any]:
         if not self.held:
@@ -117,8 +119,16 @@ def _key(tensor: Tensor) -> Key | None:
     return node.metadata.setdefault(TOKEN, object()), output
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def stamp(module: nn.Module, inputs: list[Tensor]) -> list[Any]:
+    """Differs once the module's settings, its weights or these inputs have changed."""
+    buffers = list(module.buffers(recurse=False))
+    settings = [getattr(module, name, None) for name in getattr(module, "__constants__", ())]
+    versions = [tensor._version for tensor in inputs + buffers if not tensor.is_inference()]
+    return [*settings, *map(id, buffers), *versions]
 
 
 def _is_on() -> bool:
@@ -130,25 +140,27 @@ def _is_on() -> bool:
 def _before(module: nn.Module, args: Any, kwargs: Any) -> None:
     # Now, because a module that works in place gives its input another node.
     if _is_on():
-        state.open.append((next(_clock), list(map(_key, _tensors((args, kwargs))))))
+        state.open.append((next(_clock), list(map(_key, tensors_in((args, kwargs))))))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _after(module: nn.Module, args: Any, kwargs: Any, result: Any = None) -> None:
     if not (_is_on() and state.open):
         return
-    (started, inputs), outputs = state.open.pop(), _tensors(result)
+    (started, inputs), outputs = state.open.pop(), tensors_in(result)
     made = [_whole(output) for output in outputs if output.grad_fn is not None]
     if not made:
         return
+    given = tensors_in((args, kwargs))
     call = Call(
         module,
         started,
         next(_clock),
         inputs,
         [None if output.grad_fn is None else _key(output) for output in outputs],
-        [tuple(x.shape) for x in _tensors((args, kwargs))],
+        [tuple(x.shape) for x in given],
         [tuple(output.shape) for output in outputs],
+        stamp(module, given) if isinstance(module, _Loss) or not outputs[0].dim() else None,
         tree_map(partial(_detached, module), [args, kwargs, outputs[0]]),
     )
     for output in made:

@@ -1,7 +1,7 @@
 """Where the samples lie in the model's outputs, and in what the loss is given.
 
 BackPACK takes dimension 0 at every module. Here the engine follows them down from the outputs, so
-only the outputs have to say.
+only the outputs have to say, and the layers bear witness.
 """
 
 from collections.abc import Collection, Iterator
@@ -65,12 +65,9 @@ def at_output(backward: Backward, edge: Edge) -> Jacobian:
                 )
             return jacobian_at(backward, edge, Layout.along(shape, dim, shape[dim]))
     shape = backward.shape_at(calls[-1], edge)
-    given = next(iter(calls[-1].input_shapes), ())
-    folded = any(prod(given[:rank]) == shape[0] for rank in range(2, len(given) + 1))
-    count = given[0] if folded else shape[0]
     if not prod(shape):
         raise InvalidArgument("The model's output is empty. Run at least one sample.")
-    usual = jacobian_at(backward, edge, Layout(prod(shape) // count, count))
+    usual = _with_batch_first_input(backward, edge, calls[-1])
     time_first = (call for call in backward.calls if _declared_dim(call, 0) == 1)
     witness = next((call for call in time_first if _contradicts(backward, call, usual)), None)
     if witness is None:
@@ -84,6 +81,37 @@ def at_output(backward: Backward, edge: Edge) -> Jacobian:
         f"The model has a time-first {_kind(witness)}, and its samples cannot be found in the "
         f"output, of shape {list(shape)}. Return the output with the batch on dimension 0."
     )
+
+
+def _with_batch_first_input(backward: Backward, edge: Edge, call: Call) -> Jacobian:
+    """The output's rows, unless the layers show that the module has moved its input's rows."""
+    shape, given = backward.shape_at(call, edge), next(iter(call.input_shapes), ())
+    folded = any(prod(given[:rank]) == shape[0] for rank in range(2, len(given) + 1))
+    count = given[0] if folded else shape[0]
+    by_rows = jacobian_at(backward, edge, Layout(prod(shape) // count, count))
+    if not given or not (folded or all(s[0] == given[0] for s in call.input_shapes if s)):
+        return by_rows
+    witnesses = _layers_with_rows(backward, by_rows, given[0])
+    owned = witnesses.keys() & by_rows.plan.ownership.layouts.keys()
+    for witness, batch_first in witnesses.items():
+        for layout in candidates(shape, given[0]):
+            jacobian = jacobian_at(backward, edge, layout)
+            found = jacobian.plan.ownership.layouts
+            # Of a product of two towers, the columns would suit one as the rows do the other.
+            if layout.period == 1 or (found.get(witness) == batch_first and owned <= found.keys()):
+                return jacobian
+    return by_rows
+
+
+def _layers_with_rows(backward: Backward, above: Jacobian, count: int) -> dict[Edge, Layout]:
+    """The outputs of trainable modules that have ``count`` rows, earliest first, row by row."""
+    layouts = {}
+    for call in sorted(backward.calls, key=lambda call: call.finished):
+        edge, shape = backward.edge(call.outputs[0]), call.output_shapes[0]
+        is_layer = shape[:1] == (count,) and backward.parameters_of(call.module)
+        if is_layer and edge is not None and edge[0] in above.plan.graph.outputs:
+            layouts[edge] = Layout.along(shape, 0, count)
+    return layouts
 
 
 def _kind(call: Call) -> str:
