@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from eachgrad.errors import InvalidArgument
 
+__all__ = ["Parallel", "SumModule"]
+
 
 class _Branch(nn.ModuleDict):
     def forward(self, x: Tensor) -> tuple[Any, ...]:

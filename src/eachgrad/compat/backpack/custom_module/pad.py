@@ -2,6 +2,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+__all__ = ["Pad"]
+
 
 class Pad(nn.Module):
     """``torch.nn.functional.pad`` as a module."""

@@ -1,5 +1,7 @@
 from torch import Tensor, nn
 
+__all__ = ["Permute"]
+
 
 class Permute(nn.Module):
     """``x.permute(*dims)``, or ``x.transpose(*dims)`` with ``init_transpose``."""

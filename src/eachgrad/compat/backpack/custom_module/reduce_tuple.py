@@ -3,6 +3,8 @@ from typing import Any
 
 from torch import nn
 
+__all__ = ["ReduceTuple"]
+
 
 class ReduceTuple(nn.Module):
     """Picks one of several results, such as an LSTM's."""

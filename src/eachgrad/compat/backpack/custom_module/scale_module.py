@@ -2,6 +2,8 @@ from torch import Tensor, nn
 
 from eachgrad.errors import InvalidArgument
 
+__all__ = ["ScaleModule"]
+
 
 class ScaleModule(nn.Module):
     """Multiplies by a constant."""

@@ -1,5 +1,7 @@
 from torch import Tensor, nn
 
+__all__ = ["Slicing"]
+
 
 class Slicing(nn.Module):
     """``x[slice_info]``."""

@@ -12,6 +12,8 @@ from eachgrad.compat.backpack._recording import Call
 from eachgrad.compat.backpack.extensions.module_extension import ModuleExtension
 from eachgrad.errors import InvalidArgument
 
+__all__ = ["FAIL_ERROR", "FAIL_SILENT", "FAIL_WARN", "BackpropExtension"]
+
 FAIL_ERROR, FAIL_WARN, FAIL_SILENT = "ERROR", "WARNING", "SILENT"
 
 Values: TypeAlias = dict[str, Callable[[], Any]]

@@ -2,6 +2,8 @@
 
 from typing import ClassVar
 
+__all__ = ["Curvature"]
+
 
 class Curvature:
     HESSIAN, GGN, PCH_CLIP, PCH_ABS = "hessian", "ggn", "pch-clip", "pch-abs"

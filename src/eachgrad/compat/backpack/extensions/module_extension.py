@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+__all__ = ["ModuleExtension"]
+
 
 class ModuleExtension:
     """Define one method per name in ``params``: ``(ext, module, g_inp, g_out, backpropagated)``.

@@ -6,6 +6,8 @@ from eachgrad.compat.backpack.hessianfree.hvp import hessian_vector_product
 from eachgrad.compat.backpack.hessianfree.lop import L_op, Tensors, as_tuple
 from eachgrad.compat.backpack.hessianfree.rop import R_op
 
+__all__ = ["ggn_vector_product", "ggn_vector_product_from_plist"]
+
 
 def ggn_vector_product(
     loss: Tensor, output: Tensor, model: nn.Module, v: Tensors

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from eachgrad.compat.backpack.hessianfree.lop import L_op, Tensors, as_tuple
 
+__all__ = ["hessian_vector_product"]
+
 
 def hessian_vector_product(
     f: Tensor, params: Tensors, v: Tensors, grad_params: Tensors | None = None, detach: bool = True

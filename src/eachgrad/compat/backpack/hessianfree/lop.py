@@ -10,6 +10,8 @@ from eachgrad.curvature.twice import mending
 from eachgrad.graph import nodes
 from eachgrad.graph.walk import Graph
 
+__all__ = ["L_op", "transposed_jacobian_vector_product"]
+
 Tensors: TypeAlias = Tensor | Iterable[Tensor]
 
 

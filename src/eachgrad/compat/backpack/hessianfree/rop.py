@@ -5,6 +5,8 @@ from torch import Tensor
 
 from eachgrad.compat.backpack.hessianfree.lop import L_op, Tensors, as_tuple
 
+__all__ = ["R_op", "jacobian_vector_product"]
+
 
 def R_op(
     ys: Tensors, xs: Tensors, vs: Tensors, retain_graph: bool = True, detach: bool = True

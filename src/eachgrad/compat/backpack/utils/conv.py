@@ -10,6 +10,16 @@ from torch.nn import functional as F
 from eachgrad.errors import InvalidArgument
 from eachgrad.kernels.convolution import Geometry, patches
 
+__all__ = [
+    "extract_bias_diagonal",
+    "extract_weight_diagonal",
+    "get_conv_function",
+    "get_conv_module",
+    "get_weight_gradient_factors",
+    "unfold_by_conv",
+    "unfold_input",
+]
+
 Conv: TypeAlias = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 

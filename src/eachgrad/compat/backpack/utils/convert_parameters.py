@@ -4,6 +4,8 @@ from torch import Tensor
 
 from eachgrad.gradients.arguments import check_shape
 
+__all__ = ["vector_to_parameter_list"]
+
 
 def vector_to_parameter_list(vec: Tensor, parameters: Iterable[Tensor]) -> list[Tensor]:
     """Cut a flat vector into tensors of the parameters' shapes."""

@@ -2,6 +2,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+__all__ = ["subsample"]
+
 
 def subsample(tensor: Tensor, dim: int = 0, subsampling: Sequence[int] | None = None) -> Tensor:
     """Return the slices along ``dim`` that ``subsampling`` lists, or all of them."""

@@ -24,6 +24,8 @@ from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Edge, Shape
 from eachgrad.graph.walk import Graph
 
+__all__: list[str] = []
+
 Product: TypeAlias = Callable[[Tensor], Tensor]
 Terms: TypeAlias = Callable[[Edge, Tensor | None], Sequence[Product]]
 """From a parameter with its edge, or a module's output edge alone, to the terms of its block."""

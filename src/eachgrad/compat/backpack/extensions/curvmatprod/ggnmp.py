@@ -13,6 +13,8 @@ from eachgrad.curvature.columns import Columns
 from eachgrad.curvature.jacobian import Jacobian
 from eachgrad.graph.nodes import Edge
 
+__all__ = ["GGNMP"]
+
 
 class GGNMP(MatrixProducts):
     """Sets ``ggnmp``, for the Gauss-Newton matrix."""

@@ -2,6 +2,8 @@ from eachgrad.compat.backpack._backward import Backward
 from eachgrad.compat.backpack._losses import Loss
 from eachgrad.compat.backpack.extensions.curvmatprod.base import MatrixProducts, Terms
 
+__all__ = ["HMP"]
+
 
 class HMP(MatrixProducts):
     """Sets ``hmp``, for the Hessian."""

@@ -13,6 +13,8 @@ from eachgrad.errors import InvalidArgument
 from eachgrad.graph.nodes import Edge
 from eachgrad.graph.walk import Graph
 
+__all__ = ["PCHMP"]
+
 
 class PCHMP(GGNMP):
     """Sets ``pchmp``, for the positive-curvature Hessian (Chen, Chou and Chang 2019).

@@ -20,6 +20,8 @@ from eachgrad.compat.backpack.extensions.backprop_extension import (
 from eachgrad.compat.backpack.extensions.module_extension import ModuleExtension
 from eachgrad.forms import Form
 
+__all__ = ["FirstOrderBackpropExtension", "FirstOrderModuleExtension"]
+
 
 class FirstOrderModuleExtension(ModuleExtension):
     """A user's rule that needs only the module's inputs, its output and their gradients."""

@@ -11,6 +11,8 @@ from eachgrad.curvature.memory import check_room
 from eachgrad.forms import Form
 from eachgrad.gradients.result import _own
 
+__all__ = ["BatchGrad"]
+
 
 class BatchGrad(FromGradients):
     """Sets ``grad_batch``: the ``g[n]``, [N, *shape], or the rows that ``subsampling`` lists."""

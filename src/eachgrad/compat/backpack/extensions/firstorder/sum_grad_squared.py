@@ -3,6 +3,8 @@ from torch import Tensor
 from eachgrad.compat.backpack.extensions.firstorder.base import FromGradients
 from eachgrad.forms import Form
 
+__all__ = ["SumGradSquared"]
+
 
 class SumGradSquared(FromGradients):
     """Sets ``sum_grad_squared``: ``Σ g[n]²``, in the parameter's shape."""

@@ -12,6 +12,8 @@ from eachgrad.compat.backpack._samples import reached
 from eachgrad.compat.backpack.extensions.backprop_extension import Arriving, BackpropExtension
 from eachgrad.curvature.columns import check_count
 
+__all__ = ["SecondOrderBackpropExtension"]
+
 
 class SecondOrderBackpropExtension(BackpropExtension):
     _built_in = (

@@ -10,6 +10,15 @@ from eachgrad.compat.backpack.extensions.secondorder.base import (
 )
 from eachgrad.curvature.sums import Squares
 
+__all__ = [
+    "BatchDiagGGN",
+    "BatchDiagGGNExact",
+    "BatchDiagGGNMC",
+    "DiagGGN",
+    "DiagGGNExact",
+    "DiagGGNMC",
+]
+
 
 class DiagGGN(SecondOrderBackpropExtension):
     """Summed over the samples, in the parameter's shape."""

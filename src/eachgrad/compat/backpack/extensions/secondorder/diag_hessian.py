@@ -17,6 +17,8 @@ from eachgrad.compat.backpack.extensions.secondorder.base import (
 from eachgrad.curvature.point import Point
 from eachgrad.graph.layout import Layout
 
+__all__ = ["BatchDiagHessian", "DiagHessian"]
+
 
 class DiagHessian(SecondOrderBackpropExtension):
     """Sets ``diag_h``, in the parameter's shape."""

@@ -12,6 +12,8 @@ from eachgrad.compat.backpack.extensions.secondorder.base import (
 )
 from eachgrad.curvature.sums import stacked
 
+__all__ = ["SqrtGGN", "SqrtGGNExact", "SqrtGGNMC"]
+
 
 class SqrtGGN(SecondOrderBackpropExtension):
     """[columns, N, *shape], or the samples that ``subsampling`` lists in place of all N."""

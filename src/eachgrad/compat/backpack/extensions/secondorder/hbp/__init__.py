@@ -28,6 +28,8 @@ from eachgrad.curvature import Block
 from eachgrad.curvature.cuts import find_cuts
 from eachgrad.errors import InvalidArgument
 
+__all__ = ["HBP", "KFAC", "KFLR", "KFRA"]
+
 RESIDUALS: dict[str, Callable[[Tensor], Tensor]] = {
     Curvature.HESSIAN: torch.positive,
     Curvature.PCH_CLIP: torch.relu,

@@ -2,6 +2,8 @@
 
 from typing import ClassVar
 
+__all__ = ["BackpropStrategy", "ExpectationApproximation", "LossHessianStrategy"]
+
 
 class LossHessianStrategy:
     EXACT, SAMPLING, SUM = "exact", "sampling", "sum"
