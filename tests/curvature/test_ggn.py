@@ -207,6 +207,24 @@ def test_products_refuse_a_hook_that_clips_and_allow_one_that_looks(place):
             product()
 
 
+def test_a_hook_that_clips_only_a_later_column_is_refused():
+    model = nn.Linear(3, 2).double()
+    hidden = model(torch.randn(4, 3).double())
+    hidden.register_hook(lambda grad: grad.clamp(-10, 10))
+    outputs = hidden * torch.tensor([1.0, 1000.0])
+    with pytest.raises(eg.EachgradError, match="hook changes"):
+        eg.ggn(outputs, outputs.detach(), F.mse_loss, model).diagonal()
+
+
+@pytest.mark.parametrize("factor", [1, 3])
+def test_a_criterion_is_taken_with_its_forward_hooks(factor):
+    model, criterion = nn.Linear(3, 1).double(), nn.MSELoss(reduction="sum")
+    x = torch.randn(4, 3).double()
+    criterion.register_forward_hook(lambda module, inputs, loss: factor * loss)
+    diagonal = eg.ggn(model(x), x[:, :1], criterion, model).diagonal()
+    torch.testing.assert_close(diagonal["weight"][0], 2 * factor * x.square().sum(0))
+
+
 def test_a_root_too_large_for_any_machine_is_refused_before_the_first_pass(passes):
     model = nn.Linear(1, 2**20)
     outputs = model(torch.randn(2, 1))

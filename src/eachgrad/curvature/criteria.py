@@ -49,7 +49,7 @@ def loss_root(outputs: Tensor, targets: Any, criterion: Criterion, scale: Tensor
     function, options = _recognised(criterion)
     if function is not None:
         _check_targets(outputs, targets, function)
-    if function not in _FORMULAS:
+    if function not in _FORMULAS or _hooks_change_the_loss(criterion, outputs, targets):
         return _by_autograd(outputs, targets, criterion, scale)
     if options.get("reduction", "mean") not in ("mean", "sum", "none"):
         raise InvalidArgument(
@@ -76,6 +76,15 @@ def _recognised(criterion: Any) -> tuple[Callable[..., Tensor] | None, Options]:
     if not usual >= options.keys() or (function is F.mse_loss and "weight" in options):
         return None, {}
     return function, options
+
+
+def _hooks_change_the_loss(criterion: Criterion, outputs: Tensor, targets: Tensor) -> bool:
+    if not isinstance(criterion, nn.Module):
+        return False
+    hooked = bool(criterion._forward_hooks or criterion._forward_pre_hooks)
+    return hooked and not torch.equal(
+        criterion(outputs, targets), criterion.forward(outputs, targets)
+    )
 
 
 def _mismatch(outputs: Tensor, targets: Any, remedy: str) -> NoReturn:

@@ -32,6 +32,7 @@ class Jacobian:
         self.parameters = dict(parameters)
         like = point.zeros()
         self.device = like.device
+        self._hooks_are_checked = False
         with exact_arithmetic(self.device):
             self.plan = Plan(like, parameters, (point.edge, point.layout))
 
@@ -50,12 +51,12 @@ class Jacobian:
     def check_hooks(self) -> None:
         """Refuse hooks that change a gradient. ``per_sample`` does, but autograd obeys them."""
         plan, zeros = self.plan, self.point.zeros()
-        if not plan.may_have_hooks:
+        if self._hooks_are_checked or not plan.may_have_hooks:
             return
         trial = (noise(zeros) - 0.5) * torch.finfo(zeros.dtype).max ** 0.25  # Clipping would bite.
         with hooks.watching(plan.graph, trial, plan.graph.outputs, (), plan.ownership.shared):
             self.backward(trial)
-        plan.may_have_hooks = False
+        self._hooks_are_checked = True
         hooks.note_finished_pass()
 
     @cached_property

@@ -39,11 +39,7 @@ class SymmetricMatrix(ABC):
         parameters' values end to end.
         """
         if not isinstance(v, Tensor):
-            arguments.check_names("v", v, self._parameters, complete=True)
-            for name, parameter in self._parameters.items():
-                arguments.check_shape(
-                    f"v['{name}']", v[name], parameter.shape, "like the parameter"
-                )
+            arguments.check_direction(v, self._parameters, "v")
             products = self._matvec([v[name] for name in self._parameters])
             return dict(zip(self._parameters, products, strict=True))
         arguments.check_shape("v", v, (sum(self._sizes),), "or a mapping from names to tensors")

@@ -101,10 +101,12 @@ def check_shape(argument: str, tensor: Any, shape: tuple[int, ...], meaning: str
         )
 
 
-def check_direction(direction: Any, parameters: Mapping[str, Tensor]) -> None:
-    check_names("direction", direction, parameters, complete=True)
+def check_direction(
+    given: Any, parameters: Mapping[str, Tensor], argument: str = "direction"
+) -> None:
+    check_names(argument, given, parameters, complete=True)
     for name, parameter in parameters.items():
-        check_shape(f"direction['{name}']", direction[name], parameter.shape, "like the parameter")
+        check_shape(f"{argument}['{name}']", given[name], parameter.shape, "like the parameter")
 
 
 def check_masks(keep: Any, parameters: Mapping[str, Tensor]) -> None:

@@ -41,7 +41,7 @@ class Pass:
             self.forms[graph.root].append(Dense(torch.stack(rows)))
         with ExitStack() as stack:
             check = None
-            if plan.may_have_hooks:
+            if plan.may_have_hooks:  # In every pass: a clamp may bite on one cotangent alone.
                 shared = plan.ownership.shared
                 watch = hooks.watching(graph, cotangent, plan.running, plan.sites, shared)
                 check = stack.enter_context(watch)
@@ -57,7 +57,6 @@ class Pass:
             tuned = stack.enter_context(tuning(plan))
             visited = plan.sites | tuned
             visit_gradients(cotangent, graph, visited, visit, retain_graph=retain_graph)
-        plan.may_have_hooks = False
         hooks.note_finished_pass()
         if any(tensor._version != version for tensor, version in self._versions):
             raise EachgradError(

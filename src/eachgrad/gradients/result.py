@@ -14,6 +14,7 @@ from eachgrad.gradients import arguments
 from eachgrad.gradients.regions import Region
 from eachgrad.graph.passes import explaining_autograd_errors
 from eachgrad.kernels.gram import can_branch_on
+from eachgrad.precision import wide_dtype
 
 
 @contextmanager
@@ -81,7 +82,7 @@ class Source:
             yield from region.settled().items()
 
     def dtype(self, name: str) -> torch.dtype:
-        return torch.promote_types(self.parameters[name].dtype, torch.float32)
+        return wide_dtype(self.parameters[name].dtype)
 
     def zeros(self, name: str, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self.dtype(name), device=self.parameters[name].device)
