@@ -1,6 +1,7 @@
 """Per-sample gradients through each of torch's operators, on torch's own test inputs.
 
-It takes minutes, so pytest collects it only by name: `make sweep`.
+It takes minutes, and importing torch's test helpers changes Hypothesis's profile. So pytest ignores
+it unless it is named: `make sweep`.
 """
 
 import random
