@@ -303,6 +303,14 @@ def test_arguments_that_cannot_be_honoured_are_refused(options, message):
         Loop(**options)
 
 
+def test_opacuss_own_data_parallel_wrapper_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "broadcast", lambda *_: None)
+    case = small_case()
+    case.model = opacus.distributed.DifferentiallyPrivateDistributedDataParallel(case.model)
+    with pytest.raises(InvalidArgument, match="one process"):
+        Loop(case)
+
+
 def test_batch_norm_is_refused_whenever_it_trains_and_can_be_fixed():
     case = MIXING["batch_norm_train"]()
     with pytest.raises(SamplesInteract, match=r"Layer 2 \(BatchNorm2d\)"):

@@ -71,6 +71,16 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def running() -> Node:
+    """The node whose hook is being called. A hook that held its node would keep it alive."""
+    return torch._C._current_autograd_node()
+
+
+def will_run(node: Node) -> bool:
+    """Whether the backward pass that is running includes ``node``."""
+    return torch._C._will_engine_execute_node(node)
+
+
 def metadata(edge: Edge) -> Any:
     """The ``shape``, ``dtype`` and ``device`` of the tensor at ``edge``."""
     return edge[0]._input_metadata[edge[1]]

@@ -251,8 +251,8 @@ def _refuse(module: nn.Module, poisson_sampling: bool, unsupported: dict[str, An
         raise InvalidArgument(
             "With poisson_sampling=False the accountant's ε would not hold. Leave it out."
         )
-    wrappers = {kind.__name__ for kind in type(module).__mro__}
-    if wrappers & {"DataParallel", "DistributedDataParallel", "FSDPModule"}:
+    # By name, to cover Opacus's own wrapper and to import none of them.
+    if any(kind.__name__.endswith(("DataParallel", "FSDPModule")) for kind in type(module).__mro__):
         raise InvalidArgument(
             "make_private runs in one process, on a plain module. To train in several processes, "
             "use eachgrad.PrivateTrainer."

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sampler, SequentialSampler
 
+from eachgrad.compat.opacus._tensors import record_dim
 from eachgrad.errors import InvalidArgument
 from eachgrad.privacy.batches import dataset_size
 from eachgrad.privacy.keystream import Stream
@@ -91,7 +92,7 @@ class CollateOrEmpty:
         if isinstance(value, Tensor) and value.ndim:
             if self.random_row:
                 return torch.randint_like(value, 2)
-            return value.narrow(min(self.batch_dim, value.ndim - 1), 0, 0)
+            return value.narrow(record_dim(value, self.batch_dim), 0, 0)
         if isinstance(value, Mapping):
             return type(value)({key: self._emptied(item) for key, item in value.items()})  # type: ignore[call-arg]
         if isinstance(value, list | tuple):

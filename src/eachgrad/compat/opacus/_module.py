@@ -1,51 +1,23 @@
 """The hooks on the user's module, and the wrapper that Opacus's code expects around it."""
 
-import copy
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from eachgrad.compat.opacus._check import Call
 from eachgrad.compat.opacus._loader import Tickets
 from eachgrad.compat.opacus._passes import ForwardPass, Tap
-from eachgrad.compat.opacus._probe import Call
+from eachgrad.compat.opacus._tensors import distinct_tensors, map_tensors, record_dim
+from eachgrad.compat.opacus._watch import watch
 from eachgrad.compat.opacus.validators import ModuleValidator
 from eachgrad.errors import EachgradError, SamplesInteract
 from eachgrad.privacy.model_state import Snapshot, remedy_for
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Rebuild tuples, lists, mappings and dataclasses, where ``function`` changes a tensor."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, Mapping):
-        fields = dict(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    else:
-        return value
-    mapped = {key: map_tensors(function, item) for key, item in fields.items()}
-    changed = {key: item for key, item in mapped.items() if item is not fields[key]}
-    rebuilt: Any = copy.copy(value) if changed else value
-    for key, item in changed.items():
-        if isinstance(value, Mapping):
-            rebuilt[key] = item
-        else:
-            object.__setattr__(rebuilt, key, item)
-    return rebuilt
-
-
 def _with_gradients(value: Any) -> list[Tensor]:
-    found: dict[int, Tensor] = {}
-    map_tensors(lambda tensor: found.setdefault(id(tensor), tensor), value)
-    return [tensor for tensor in found.values() if tensor.requires_grad]
+    return [tensor for tensor in distinct_tensors(value) if tensor.requires_grad]
 
 
 class _Hook:
@@ -72,7 +44,7 @@ class Recorder:
         self.passes: list[ForwardPass] = []
         self.on_forward: Callable[[], None] = lambda: None
         self._start: Snapshot | None = None
-        self._padded = self._probing = False
+        self._padded = self._checking = False
         self._checked: set[object] = set()
         self._handles = [
             module.register_forward_pre_hook(_Hook(self._before), with_kwargs=True),
@@ -89,7 +61,7 @@ class Recorder:
 
     def forget(self) -> None:
         for forward_pass in self.passes:
-            forward_pass.cotangents.clear()
+            forward_pass.forget()
         self.passes = []
 
     def check(
@@ -105,16 +77,16 @@ class Recorder:
             outputs = _with_gradients(self._module(*args, **kwargs))
             return [outputs[index] for index in batched]
 
-        self._probing = True
+        self._checking = True
         try:
             if forward_pass.call.check(self._module, parameters, forward_pass.rows(), outputs_of):
                 self._checked.add(key)
         finally:
-            self._probing = False
+            self._checking = False
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._start, self._padded = None, False
-        if self._probing:
+        if self._checking:
             return None
         if torch.is_grad_enabled() or module.training:
             ModuleValidator.validate(module, strict=True)
@@ -125,21 +97,21 @@ class Recorder:
 
     def _pad(self, tensor: Tensor) -> Tensor:
         """Many models fail on an empty batch, so they get a row of zeros that is then cut off."""
-        dim = min(self._batch_dim, tensor.ndim - 1)
+        dim = record_dim(tensor, self._batch_dim)
         if tensor.ndim == 0 or tensor.shape[dim]:
             return tensor
         self._padded = True
         return tensor.new_zeros(*tensor.shape[:dim], 1, *tensor.shape[dim + 1 :])
 
     def _cut(self, tensor: Tensor) -> Tensor:
-        dim = min(self._batch_dim, tensor.ndim - 1)
+        dim = record_dim(tensor, self._batch_dim)
         return tensor.narrow(dim, 0, 0) if tensor.ndim and tensor.shape[dim] == 1 else tensor
 
     def _after(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         self._refuse_writes()
         if self._padded:
             output = map_tensors(self._cut, output)
-        outputs = _with_gradients(output) if torch.is_grad_enabled() and not self._probing else []
+        outputs = _with_gradients(output) if torch.is_grad_enabled() and not self._checking else []
         if not outputs:
             return output
         few = self._tickets.newest_has(0) or self._tickets.newest_has(1)
@@ -148,12 +120,11 @@ class Recorder:
                 "The model returns only a scalar, which cannot be split by record. Return the "
                 "batched outputs that the loss is computed from, or one loss for each record."
             )
-        anchor = torch.empty(0, requires_grad=True)
         inputs = _with_gradients((args, kwargs))
         call = Call(args, kwargs, self._batch_dim, outputs[0].device)
         forward_pass = ForwardPass(call, outputs, self._batch_dim)
-        tapped = Tap.apply(forward_pass, self._reached, anchor, *inputs)  # type: ignore[no-untyped-call]
-        stand_ins = {id(old): new for old, new in zip(outputs, tapped, strict=True)}
+        tapped = Tap.apply(forward_pass, self._reached, forward_pass.anchor, *inputs)  # type: ignore[no-untyped-call]
+        stand_ins = {id(old): watch(new) for old, new in zip(outputs, tapped, strict=True)}
         return map_tensors(lambda tensor: stand_ins.get(id(tensor), tensor), output)
 
     def _refuse_writes(self) -> None:

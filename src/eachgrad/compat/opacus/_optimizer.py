@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from eachgrad.compat.opacus._loader import Ticket, Tickets
 from eachgrad.compat.opacus._module import Recorder
 from eachgrad.compat.opacus._passes import ForwardPass
-from eachgrad.errors import EachgradError
+from eachgrad.errors import EachgradError, SamplesInteract
 from eachgrad.gradients import per_sample
 from eachgrad.gradients.result import accumulate
 from eachgrad.privacy import arguments, optimizers
@@ -182,6 +182,13 @@ class PrivateOptimizer(Optimizer):
                 "call the model itself, not its layers; or use eachgrad.PrivateTrainer."
             )
         (forward_pass,) = passes
+        if private and forward_pass.shares_divisor:
+            raise SamplesInteract(
+                "The loss is a mean cross-entropy with class weights, or with labels ignored or "
+                "left out. It divides by a total over the batch, so one record rescales the "
+                'others\' gradients and ε would not hold. Use reduction="none", reduce each '
+                "record's losses by themselves, and then reduce over the records."
+            )
         ticket = self.tickets.take(forward_pass.has_rows_for)
         if ticket is not None:
             return ticket

@@ -4,7 +4,7 @@ The user's ``loss.backward()`` stops at the outputs. The pass through the model 
 ``optimizer.step()``, where it gives per-sample gradients and no summed one.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eachgrad.compat.opacus._probe import Call
+from eachgrad.compat.opacus import _divisors
+from eachgrad.compat.opacus._check import Call
+from eachgrad.compat.opacus._tensors import record_dim
 from eachgrad.errors import EachgradError
 from eachgrad.graph import nodes
 from eachgrad.precision import widened
-
-_MEAN = 1  # at::Reduction::Mean
 
 
 class ForwardPass:
@@ -27,16 +27,22 @@ class ForwardPass:
         self.call: Call | None = call
         self.outputs = outputs
         self.cotangents: dict[int, Tensor] = {}
+        self.shares_divisor = False  # Whether the user's loss divided by the batch's labels.
+        self.anchor = torch.empty(0, requires_grad=True)  # Stands for the parameters in the graph.
         self._batch_dim = batch_dim
 
+    def is_training(self) -> bool:
+        """Whether the running backward pass would fill ``.grad``. ``autograd.grad`` would not."""
+        return nodes.will_run(nodes.edge_of(self.anchor)[0])
+
     def receive(self, grads: Sequence[Tensor | None]) -> None:
-        if not self.outputs:
-            raise EachgradError(
-                "optimizer.step() has already used this forward pass. Run the model again."
-            )
         for index, grad in enumerate(grads):
             if grad is not None:
                 self.cotangents[index] = grad + self.cotangents.get(index, 0)
+
+    def forget(self) -> None:
+        """Drop what backward has sent so far."""
+        self.cotangents, self.shares_divisor = {}, False
 
     def release(self) -> None:
         """Free the graph, which the user's loss would otherwise keep alive."""
@@ -51,16 +57,27 @@ class ForwardPass:
         return [list(self.outputs[index].shape) for index in self.batched()]
 
     def has_rows_for(self, records: int) -> bool:
-        return {shape[min(self._batch_dim, len(shape) - 1)] for shape in self.shapes()} == {records}
+        return {self.rows_of(self.outputs[index]) for index in self.batched()} == {records}
 
     def rows(self) -> int:
-        shapes = self.shapes()
-        return shapes[0][min(self._batch_dim, len(shapes[0]) - 1)] if shapes else 1
+        batched = self.batched()
+        return self.rows_of(self.outputs[batched[0]]) if batched else 1
+
+    def rows_of(self, output: Tensor) -> int:
+        return output.shape[record_dim(output, self._batch_dim)] if output.ndim else 1
+
+    def record_dims(self, records: int) -> dict[int, int]:
+        """For each output with a row for each record, the dimension of those rows."""
+        return {
+            index: record_dim(output, self._batch_dim)
+            for index, output in enumerate(self.outputs)
+            if output.ndim and self.rows_of(output) == records
+        }
 
     def losses(self, records: int, mean: bool, parameters: Mapping[str, Tensor]) -> Tensor:
         """[records] values, each with the gradient of its record's own loss."""
         pairs = [(self.outputs[index], grad) for index, grad in self.cotangents.items()]
-        if records == 1:
+        if records == 1 and not (mean and self._own_loss_has_class_weights()):
             return torch.stack([(output * grad).sum() for output, grad in pairs]).sum()[None]
         batched = [(output, grad) for output, grad in pairs if output.ndim]
         for output, grad in pairs:
@@ -70,34 +87,44 @@ class ForwardPass:
         for output, grad in batched:
             wide = widened(grad)
             product = output * (wide * records if mean else wide)
-            rows = product.movedim(self._dim(product), 0).reshape(records, -1).sum(1)
+            rows = (
+                product.movedim(record_dim(product, self._batch_dim), 0).reshape(records, -1).sum(1)
+            )
             total = rows if total is None else total + rows
         if total is None:
-            raise EachgradError("The loss does not depend on any of the model's batched outputs.")
+            raise EachgradError(
+                "The loss does not depend on any of the model's batched outputs. Return the "
+                "tensors that it is computed from, with one row for each record."
+            )
         return total
 
-    def _dim(self, tensor: Tensor) -> int:
-        return min(self._batch_dim, tensor.ndim - 1)
+    def _own_loss_has_class_weights(self) -> bool:
+        """They would cancel for a record that is alone, and for no other."""
+        losses = [self.outputs[index] for index in self.cotangents if not self.outputs[index].ndim]
+        if not (losses and self.has_rows_for(1)):
+            return False
+        outputs = [nodes.edge_of(self.outputs[index]) for index in self.record_dims(1)]
+        heads = (_head_of(loss, outputs, {})[0] for loss in losses)
+        return any(_divisors.has_class_weights(node) for head in heads for node in head)
 
     def _through_own_loss(
         self, loss: Tensor, grad: Tensor, records: int, mean: bool, parameters: Mapping[str, Tensor]
     ) -> list[tuple[Tensor, Tensor]]:
         """Carry the gradient of a loss that the model computed down to the outputs beside it."""
-        batched = {
-            nodes.edge_of(output): output
-            for output in self.outputs
-            if output.ndim and output.shape[self._dim(output)] == records
-        }
+        dims = self.record_dims(records)
+        batched = {nodes.edge_of(self.outputs[index]): self.outputs[index] for index in dims}
         head, reached = _head_of(loss, batched, parameters)
         if not reached:
             return []
+        rows = _divisors.Rows(
+            {nodes.edge_of(self.outputs[index]): dim for index, dim in dims.items()}, records
+        )
+        rescalings = _divisors.own_divisors(head, rows, mean)
         with ExitStack() as hooks:
             for node, output in reached:  # Or an output below another would count its share twice.
                 hooks.enter_context(node.register_prehook(partial(_without, output)))
-            for node in head:
-                cross_entropy = nodes.operation(node) in ("NllLoss", "NllLoss2D")
-                if cross_entropy and nodes.setting(node, "reduction") == _MEAN:
-                    hooks.enter_context(node.register_hook(_own_divisors(node, records, mean)))
+            for node, factors in rescalings:
+                hooks.enter_context(node.register_hook(partial(_rescaled, factors)))
             outputs = [batched[edge] for edge in reached]
             grads = torch.autograd.grad(
                 loss, outputs, grad, retain_graph=True, materialize_grads=True
@@ -106,7 +133,7 @@ class ForwardPass:
 
 
 def _head_of(
-    loss: Tensor, outputs: Mapping[nodes.Edge, Tensor], parameters: Mapping[str, Tensor]
+    loss: Tensor, outputs: Collection[nodes.Edge], parameters: Mapping[str, Tensor]
 ) -> tuple[set[nodes.Node], list[nodes.Edge]]:
     """The nodes between ``loss`` and the outputs, and the outputs that it reaches."""
     names = {nodes.edge_of(parameter): name for name, parameter in parameters.items()}
@@ -135,27 +162,8 @@ def _without(output: int, grads: Sequence[Tensor | None]) -> tuple[Tensor | None
     )
 
 
-def _own_divisors(node: nodes.Node, records: int, mean: bool) -> Callable[..., Any]:
-    """A hook that divides each record's cross-entropy by its own number of labels.
-
-    The loss divides by the whole batch's, through which one record would rescale all the others.
-    """
-    saved = nodes.Saved()
-    labels = saved.read(node, "target")
-    if not mean or labels.numel() % records:
-        raise EachgradError(
-            "The model's own loss is a mean, "
-            + ("over labels that do not divide among the records. " if mean else "not a sum. ")
-            + 'Use loss_reduction="mean", and labels with a row for each record.'
-        )
-    counts = (labels != nodes.setting(node, "ignore_index")).view(records, -1).sum(1).clamp(min=1)
-    factors = saved.read(node, "total_weight") / (records * counts)
-
-    def rescale(grads: Sequence[Tensor], _: object) -> tuple[Tensor, ...]:
-        rows = grads[0].reshape(records, -1)
-        return (rows * factors[:, None].to(rows.dtype)).view(grads[0].shape), *grads[1:]
-
-    return rescale
+def _rescaled(factors: Tensor, grads: Sequence[Tensor], _: object) -> tuple[Tensor, ...]:
+    return grads[0] * factors.to(grads[0].dtype), *grads[1:]
 
 
 class Tap(torch.autograd.Function):
@@ -181,8 +189,13 @@ class Tap(torch.autograd.Function):
                 "create_graph=True cannot pass through a model from make_private. For a gradient "
                 "penalty, use eachgrad.PrivateTrainer and add it to each record's loss."
             )
-        ctx.on_backward(ctx.forward_pass)
-        ctx.forward_pass.receive(grads)
+        if not ctx.forward_pass.outputs:
+            raise EachgradError(
+                "optimizer.step() has already used this forward pass. Run the model again."
+            )
+        if ctx.forward_pass.is_training():
+            ctx.on_backward(ctx.forward_pass)
+            ctx.forward_pass.receive(grads)
         sent = [
             (output, grad)
             for output, grad in zip(ctx.forward_pass.outputs, grads, strict=True)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from eachgrad.compat.opacus._tensors import record_dim
 from eachgrad.errors import SamplesInteract
 from eachgrad.privacy.independence import IndependenceCheck
 
@@ -54,7 +55,7 @@ class Call:
         return True
 
     def _dim(self, tensor: Tensor) -> int:
-        return min(self._batch_dim, tensor.ndim - 1)
+        return record_dim(tensor, self._batch_dim)
 
     def _splits(self, tensor: Tensor, records: int) -> bool:
         """A second dimension of the batch's length would leave it open which is the batch."""
