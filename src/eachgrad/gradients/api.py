@@ -9,24 +9,23 @@ from torch import Tensor
 from eachgrad.gradients import arguments
 from eachgrad.gradients.arguments import Parameters
 from eachgrad.gradients.backward import Pass
-from eachgrad.gradients.plan import Plan, SpansRanks
+from eachgrad.gradients.plan import Plan
 from eachgrad.gradients.result import PerSampleGradients, exact_arithmetic
+from eachgrad.graph import nodes
+from eachgrad.graph.walk import spans_ranks
 
-SHARDED_PASS: list[Callable[..., Pass]] = []
-"""What runs the pass for a sharded model, once ``eachgrad.parallel`` is loaded."""
+run_sharded: Callable[..., Pass] | None = None
+"""The pass for a graph that spans ranks. Importing ``eachgrad.parallel`` sets it."""
 
 
 def run_pass(losses: Tensor, model: Parameters, **options: bool) -> Pass:
     arguments.check_losses(losses)
     parameters = arguments.trainable_parameters(model)
-    try:
-        with exact_arithmetic(losses.device):
-            plan = Plan(losses, parameters)
-    except SpansRanks:
-        pass
-    else:
-        return Pass(plan, torch.ones_like(losses), **options)
-    return SHARDED_PASS[0](losses, parameters, **options)
+    if run_sharded and spans_ranks(nodes.edge_of(losses)[0]):
+        return run_sharded(losses, parameters, **options)
+    with exact_arithmetic(losses.device):
+        plan = Plan(losses, parameters)
+    return Pass(plan, torch.ones_like(losses), **options)
 
 
 def per_sample(losses: Tensor, model: Parameters, retain_graph: bool = False) -> PerSampleGradients:

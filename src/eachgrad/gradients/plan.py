@@ -11,14 +11,10 @@ from eachgrad.graph.layout import Layout
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.ownership import Ownership
 from eachgrad.graph.passes import nodes_that_run
-from eachgrad.graph.walk import COLLECTIVES, Graph
+from eachgrad.graph.walk import Graph, spans_ranks
 from eachgrad.rules.carry import Carry, find_carry
 from eachgrad.rules.registry import Compute, find_rule
 from eachgrad.rules.site import Site
-
-
-class SpansRanks(EachgradError):
-    """The graph passes through other processes, which this kind of plan knows nothing of."""
 
 
 @dataclass
@@ -72,10 +68,8 @@ class Plan:
         return any(plan.replayed and node in self.running for node, plan in self.sites.items())
 
     def _find_ownership(self) -> Ownership:
-        if COLLECTIVES and not COLLECTIVES.isdisjoint(
-            map(nodes.function_class, self.graph.all_nodes)
-        ):
-            raise SpansRanks(
+        if spans_ranks(self.graph.root[0]):
+            raise EachgradError(
                 "The model is sharded across ranks, where per-sample gradients and private "
                 "training work, but this does not. Load its checkpoint into an unsharded model."
             )

@@ -13,7 +13,16 @@ _VIEWS = frozenset(
 )
 
 COLLECTIVES: set[type] = set()
-"""The Functions of ``eachgrad.parallel``, which move one tensor between ranks."""
+"""The Functions of ``eachgrad.parallel`` that have run. Each moves one tensor between ranks."""
+
+
+def is_collective(node: Node) -> bool:
+    return bool(COLLECTIVES) and nodes.function_class(node) in COLLECTIVES
+
+
+def spans_ranks(root: Node) -> bool:
+    """Whether the graph passes through other processes. Free where nothing is sharded."""
+    return bool(COLLECTIVES) and any(map(is_collective, _producers_first(root)))
 
 
 class Graph:
@@ -51,7 +60,7 @@ class Graph:
         slots = enumerate(node.next_functions)
         inputs = self.inputs[node] = {slot: edge for slot, edge in slots if self._matters(edge)}
         if inputs.get(0) in self.weights and (
-            nodes.operation(node) in _VIEWS or nodes.function_class(node) in COLLECTIVES
+            nodes.operation(node) in _VIEWS or is_collective(node)
         ):
             self.weights.update((node, output) for output in range(nodes.output_count(node)))
 

@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
+from eachgrad.graph.walk import COLLECTIVES
 from eachgrad.parallel._layout import Layout
 from eachgrad.parallel._ranks import Holdings, Ranks
 
@@ -58,6 +59,8 @@ def pad_along(x: Tensor, dim: int, before: int, after: int, value: float = 0) ->
 
 
 def applied(function: type[Function], *args: Any) -> Tensor:
+    """Run a collective, which the per-sample engine from then on looks for in its graphs."""
+    COLLECTIVES.add(function)
     result: Tensor = function.apply(*args)
     return result
 

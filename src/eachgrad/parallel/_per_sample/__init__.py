@@ -5,7 +5,7 @@ the same collective calls in the same order, so nothing here may depend on a ran
 size of its shards.
 """
 
-from eachgrad.gradients.api import SHARDED_PASS
+from eachgrad.gradients import api
 from eachgrad.parallel._per_sample.backward import run_sharded
 
-SHARDED_PASS.append(run_sharded)
+api.run_sharded = run_sharded

@@ -14,8 +14,9 @@ from eachgrad.gradients.regions import Region, Replay
 from eachgrad.gradients.result import PerSampleGradients, Source, exact_arithmetic
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Edge, Node
+from eachgrad.graph.walk import is_collective
 from eachgrad.parallel._dtensor import Spread, gathered, to_local
-from eachgrad.parallel._per_sample.plan import DTENSOR_NODES, ShardedPlan, is_collective
+from eachgrad.parallel._per_sample.plan import DTENSOR_NODES, ShardedPlan
 from eachgrad.parallel._per_sample.result import ShardedGradients
 from eachgrad.parallel._ranks import Ranks
 

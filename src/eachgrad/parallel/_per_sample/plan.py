@@ -12,15 +12,13 @@ from eachgrad.gradients.plan import Plan
 from eachgrad.graph import derive, nodes
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.ownership import Ownership
-from eachgrad.graph.walk import COLLECTIVES
+from eachgrad.graph.walk import is_collective
 from eachgrad.parallel._collectives import AllSum, Exchange, Fork, Gather, Take
 from eachgrad.parallel._dtensor import FromLocal, ToLocal
 from eachgrad.parallel._per_sample.summed import Summed
 from eachgrad.parallel._ranks import Ranks, digest
 from eachgrad.parallel._reduce import Winner
 from eachgrad.rules.carry import Carry
-
-COLLECTIVES.update([AllSum, Exchange, Fork, Gather, Take, FromLocal, ToLocal, Winner])
 
 DTENSOR_NODES = (
     "RedistributeBackward",
@@ -44,10 +42,6 @@ def _across_a_layout(step: derive.Step) -> derive.Verdict:
 @derive.derives(Exchange)
 def _across_a_dimension(step: derive.Step) -> derive.Verdict:
     return step.unless(step.dim == step.node.dim)
-
-
-def is_collective(node: Node) -> bool:
-    return nodes.function_class(node) in COLLECTIVES
 
 
 def _ranks_of(node: Node) -> list[Ranks]:
