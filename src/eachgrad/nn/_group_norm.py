@@ -10,7 +10,7 @@ from eachgrad.kernels import stock_group_norm as stock
 from eachgrad.kernels.stock_group_norm import activate
 from eachgrad.nn import _tuned_group_norm as tuned
 from eachgrad.nn._checks import check_counts, check_eps, check_floating
-from eachgrad.nn._precision import cast
+from eachgrad.precision import cast, wide_dtype
 
 __all__ = ["Activation", "GroupNorm", "activate", "group_norm"]
 
@@ -40,7 +40,7 @@ def group_norm(
     _check_settings(num_groups, input.shape[1], eps, activation)
     if torch.compiler.is_exporting():  # precision and layout are the runtime's business
         return activate(torch.group_norm(input, num_groups, weight, bias, eps), activation)
-    dtype = torch.float64 if input.dtype == torch.float64 else torch.float32
+    dtype = wide_dtype(input.dtype)
     weight, bias = (None if tensor is None else cast(tensor, dtype) for tensor in (weight, bias))
     if tuned.is_eligible(input, weight, bias):
         return tuned.forward(input, weight, bias, num_groups, eps, activation)

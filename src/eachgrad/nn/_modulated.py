@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eachgrad.errors import InvalidArgument
+from eachgrad.nn._autocast import convolution_dtype, without_autocast
 from eachgrad.nn._checks import check_eps, check_floating
-from eachgrad.nn._precision import cast, convolution_dtype, widened, without_autocast
 from eachgrad.nn._resample import (
     Filter,
     Padding,
@@ -18,6 +18,7 @@ from eachgrad.nn._resample import (
     plan_resampling,
     resampled_conv,
 )
+from eachgrad.precision import cast, wide_dtype, widened
 
 # In float16, styles and weights smaller than this are scaled up as if they had this size.
 _SMALLEST_SCALE = 1e-4
@@ -86,7 +87,7 @@ def demodulation_coefficients(weight: Tensor, styles: Tensor, eps: float = 1e-8)
 
 def squared_weight_norms(weight: Tensor, styles: Tensor) -> Tensor:
     """The modulated weights' squared norms, ``[N, out]``. They add up over slices of ``in``."""
-    dtype = torch.float64 if torch.float64 in (weight.dtype, styles.dtype) else torch.float32
+    dtype = wide_dtype(torch.promote_types(weight.dtype, styles.dtype))
     weight, styles = cast(weight, dtype), cast(styles, dtype)
     with without_autocast(styles):
         return F.linear(styles.square(), weight.square().flatten(2).sum(2))

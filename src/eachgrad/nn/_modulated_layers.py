@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eachgrad.errors import InvalidArgument
+from eachgrad.nn._autocast import without_autocast
 from eachgrad.nn._checks import check_counts, check_eps, check_floating
 from eachgrad.nn._modulated import add_noise, modulated_conv
-from eachgrad.nn._precision import cast, without_autocast
 from eachgrad.nn._resample import Filter, Padding, filter_taps, plan_resampling
+from eachgrad.precision import cast
 
 
 class StyleAffine(nn.Module):

@@ -23,7 +23,7 @@ from torch import Tensor
 from eachgrad.errors import InvalidArgument
 from eachgrad.nn._checks import check_counts, is_integer
 from eachgrad.nn._eager import is_plain_eager
-from eachgrad.nn._precision import cast
+from eachgrad.precision import cast
 from eachgrad.rules import SHARED, sample_dims
 
 Padding = int | str | Sequence[int]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eachgrad.errors import InvalidArgument
 from eachgrad.nn._checks import check_counts, check_eps, check_floating
-from eachgrad.nn._precision import cast, widened
+from eachgrad.precision import cast, widened
 
 
 def standardize_weight(weight: Tensor, eps: float = 1e-5) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from eachgrad.kernels import stock_group_norm as stock
 from eachgrad.kernels.switch import can_tune
 from eachgrad.nn._eager import is_plain_eager
-from eachgrad.nn._precision import cast, widened
+from eachgrad.precision import cast, widened
 from eachgrad.rules import sample_dims
 
 # On smaller inputs the calls from Python cost more than the kernels save.

@@ -15,6 +15,7 @@ from eachgrad.errors import InvalidArgument
 from eachgrad.parallel._collectives import all_sum, applied, fork, tabulate
 from eachgrad.parallel._dtensor import Spread, from_local, settled, to_local
 from eachgrad.parallel._ranks import Ranks
+from eachgrad.precision import widened
 
 Mode = Literal["sum", "mean", "prod", "max", "min"]
 
@@ -70,7 +71,7 @@ def reduce_local(
     elif mode in ("max", "min"):
         result = _extreme(local, axes, mode, across)
     else:
-        result = _widened(local).sum(list(axes))
+        result = _reducible(local).sum(list(axes))
         for ranks in across:
             result = all_sum(result, ranks)
         if mode == "mean":
@@ -84,16 +85,14 @@ def remaining_dim(dim: int, removed: Sequence[int], keepdim: bool) -> int:
     return dim if keepdim else dim - sum(axis < dim for axis in removed)
 
 
-def _widened(x: Tensor) -> Tensor:
+def _reducible(x: Tensor) -> Tensor:
     """A type that every backend can reduce, and in which partial results lose nothing."""
-    if x.is_floating_point() or x.is_complex():
-        return x.to(torch.promote_types(x.dtype, torch.float32))
-    return x.long()
+    return widened(x) if x.is_floating_point() or x.is_complex() else x.long()
 
 
 def _product(local: Tensor, axes: Sequence[int], across: Sequence[Ranks]) -> Tensor:
     last = list(range(local.ndim - len(axes), local.ndim))
-    result = _widened(local).movedim(list(axes), last).flatten(last[0]).prod(-1)
+    result = _reducible(local).movedim(list(axes), last).flatten(last[0]).prod(-1)
     for ranks in across:
         factors = tabulate(result.unsqueeze(-1), ranks, result.ndim, ranks.rank, ranks.size)
         result = factors.prod(-1)
@@ -107,9 +106,9 @@ def _extreme(local: Tensor, axes: Sequence[int], mode: Mode, across: Sequence[Ra
     if not across:
         return best_of(local, list(axes), keepdim=True)
     if all(local.shape[axis] for axis in axes):
-        own = _widened(best_of(local, list(axes), keepdim=True))
+        own = _reducible(best_of(local, list(axes), keepdim=True))
     else:  # an empty shard never wins, but stays in the graph to take part in the backward pass
-        own = _widened(local).sum(list(axes), keepdim=True)
+        own = _reducible(local).sum(list(axes), keepdim=True)
         highest, lowest = (math.inf, -math.inf) if own.is_floating_point() else _INT64_RANGE
         own = own + (lowest if mode == "max" else highest)
     # Backends disagree about NaN, so it travels as a flag, with the sign that makes it win.

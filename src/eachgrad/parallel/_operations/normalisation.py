@@ -12,6 +12,7 @@ from eachgrad.nn.functional import group_norm as local_group_norm
 from eachgrad.parallel._collectives import fork, tabulate
 from eachgrad.parallel._layout import Layout
 from eachgrad.parallel._split_tensor import Operation, SplitTensor, part, rule, split_among
+from eachgrad.precision import widened
 
 
 @rule("group_norm")
@@ -62,7 +63,7 @@ def _spanning_group_norm(
     input is kept for the backward pass, so this needs no more memory than the stock layer.
     """
     ranks, batch, by_channel = layout.ranks, len(x), layout.dim == 1
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = widened(x)
     cell_count = x.shape[1] if by_channel else groups
     cells = wide.reshape(batch, cell_count, x.shape[1:].numel() // cell_count)
     pivots = cells.detach().mean(2, keepdim=True)
@@ -158,7 +159,7 @@ def layer_norm(
         )
         return SplitTensor(func(input.local, normalized_shape, *affine, eps), layout)
     axes = list(range(first, input.ndim))
-    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    wide = widened(input)
     centred = wide - wide.mean(axes, keepdim=True)
     result = centred * (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
     result = result if weight is None else result * weight

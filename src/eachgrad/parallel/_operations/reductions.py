@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from eachgrad.parallel._operations.pointwise import pointwise
 from eachgrad.parallel._reduce import Mode, reduce, reduce_local, remaining_dim
 from eachgrad.parallel._split_tensor import Operation, SplitTensor, name_of, rule
+from eachgrad.precision import wide_dtype, widened
 
 Dims = int | Sequence[int] | None
 
@@ -75,7 +76,7 @@ def moments(
         return NotImplemented
     name, axes = name_of(func), axes_of(input, dim)
     count = math.prod(input.shape[axis] for axis in axes)
-    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    wide = widened(input)
     mean = wide.mean(axes, keepdim=True)
     freedom = max(count - (int(unbiased) if correction is None else correction), 0)
     spread = (wide - mean).square().sum(axes, keepdim) / freedom
@@ -97,7 +98,7 @@ def euclidean_norm(
 ) -> Any:
     if p not in (2, "fro") or ord != 2 or dtype is not None or input.is_complex():
         return NotImplemented
-    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    wide = widened(input)
     return _root(wide.square().sum(axes_of(input, dim), keepdim)).to(input.dtype)
 
 
@@ -118,7 +119,7 @@ def along_one_dim(func: Operation, input: SplitTensor, dim: int | None, **option
     if "softmax" not in name:
         return NotImplemented
     dtype = options.get("dtype") or input.dtype
-    wide = input.to(torch.promote_types(dtype, torch.float32))
+    wide = input.to(wide_dtype(dtype))
     shifted = wide - wide.detach().amax(dim, keepdim=True)
     weights = shifted.exp()
     total = weights.sum(dim, keepdim=True)

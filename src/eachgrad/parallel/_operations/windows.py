@@ -10,6 +10,7 @@ from torch import Tensor
 
 from eachgrad.parallel._ranks import resized
 from eachgrad.parallel._split_tensor import Operation, SplitTensor, fetch, name_of, rule
+from eachgrad.precision import wide_dtype
 
 _PROBE_ROWS = 256  # how many input rows are traced through a resize at once
 _PROBE_WIDTH = 2  # PyTorch's antialiased resize is wrong on an image one pixel wide
@@ -139,7 +140,7 @@ def interpolate(
 
 def _mix_rows(x: SplitTensor, name: str, rank: int, settings: tuple[Any, ...]) -> Tensor:
     layout = x.split_layout
-    dtype = torch.promote_types(x.dtype, torch.float32)
+    dtype = wide_dtype(x.dtype) if x.is_floating_point() else torch.float32
     axis = layout.dim - 2 if rank > 1 else 0
     sources, weights = _row_taps(layout.size, rank, axis, settings, dtype)
     output = layout.resized(len(sources), name)

@@ -1,4 +1,4 @@
-"""Which dtype each step runs in."""
+"""Following autocast, and suspending it."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -21,13 +21,3 @@ def convolution_dtype(x: Tensor) -> torch.dtype:
     if is_autocasting(x) and x.dtype != torch.float64:
         return torch.get_autocast_dtype(x.device.type)
     return x.dtype
-
-
-def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """As ``x.to(dtype)``, but a cast that does nothing leaves no node in an exported graph."""
-    return x if x.dtype == dtype else x.to(dtype)
-
-
-def widened(x: Tensor) -> Tensor:
-    """x in float32, or in float64 if it is so already."""
-    return x if x.dtype == torch.float64 else cast(x, torch.float32)
