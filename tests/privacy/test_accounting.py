@@ -39,6 +39,8 @@ def test_known_values():
         (2, 10, 1e-20, 1.1),
         (0.03, 10, 1e-5, 2),
         (1e-3, 1, 1e-5, 2),
+        (1e5, 10**10, 1e-5, 1.1),
+        (3e4, 1, 1e-5, 1.01),
     ],
 )
 def test_epsilon_bounds_the_closed_form_without_sampling(noise, steps, delta, slack):
@@ -59,8 +61,17 @@ def test_calibration_lands_just_under_the_target(target):
     assert 0.99 * target < spent(noise, 0.05, 100) <= target
 
 
+def test_the_ends_of_each_range_give_an_answer():
+    assert (spent(1e-200, 0.02, 100), spent(1e200, 0.02, 100)) == (math.inf, 0)
+    assert spent(1e-99, 0.02, 100) > 1e100
+    assert spent(1e7, 0.02, 100, delta=1e-18) > 0  # The outputs differ by 1e-8 in total variation.
+    noise = noise_for(epsilon=1e-12, sample_rate=0.02, steps=100, delta=1e-5)
+    assert spent(noise, 0.02, 100) <= 1e-12 < spent(0.99 * noise, 0.02, 100)
+
+
 @pytest.mark.parametrize(
-    "run", [(-1, 0.1, 1), (1, 0, 1), (1, 1.1, 1), (1, 0.1, -1), (1, 0.1, 1, 0)]
+    "run",
+    [(-1, 0.1, 1), (1, 0, 1), (1, 1.1, 1), (1, 0.1, -1), (1, 0.1, 1, 0), (1, 0.1, 10**400)],
 )
 def test_bad_arguments(run):
     with pytest.raises(InvalidArgument):

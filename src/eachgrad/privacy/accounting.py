@@ -13,6 +13,11 @@ from eachgrad.privacy import arguments, dependencies
 # The series for orders near 1 may not converge.
 _RENYI_ORDERS = [*(quarters / 4 for quarters in range(7, 44)), *range(11, 65), 128, 256, 512, 1024]
 _WIDEST_LOSS_SPAN = 2000.0  # Beyond this, ε is in the hundreds and exp() overflows in the PLD.
+_MOST_PLD_STEPS = 10**7  # Composing more takes minutes.
+_RENYI_ROUNDING = 1e-15  # What one step's divergence may lose. Without it, a tiny ε reads as zero.
+_MOST_STEPS = 10**12  # Beyond this, those losses add up to a visible part of ε.
+_FINEST_EPSILON = 1e-4  # A smaller ε gets this one's grid.
+_NOISE_RANGE = (1e-100, 1e9)  # Outside it the arithmetic overflows, so less noise is assumed.
 _MOST_NOISE = 2.0**20
 _LEAST_NOISE = 2.0**-20
 
@@ -82,15 +87,22 @@ def calibrate(spent: Callable[[float], float], target: float) -> float:
 def composed_epsilon(phases: Iterable[Phase], delta: float, renyi: bool = False) -> float:
     """Return an upper bound on the ε of all the phases together.
 
-    It comes from privacy loss distributions, or from Rényi DP if they give inf or if ``renyi``.
+    It comes from privacy loss distributions, or from Rényi DP if they give none or if ``renyi``.
     """
     delta = arguments.probability("delta", delta)
-    taken = tuple(phase for phase in phases if phase.steps)
+    least, most = _NOISE_RANGE
+    taken = tuple(Phase(min(noise, most), rate, steps) for noise, rate, steps in phases if steps)
     if not taken:
         return 0.0
-    if any(phase.noise_multiplier == 0 for phase in taken):
+    if any(phase.noise_multiplier < least for phase in taken):
         return math.inf
-    epsilon = math.inf if renyi else _pld_epsilon(taken, delta)
+    steps = sum(phase.steps for phase in taken)
+    if steps > _MOST_STEPS:
+        raise InvalidArgument(
+            f"ε cannot be computed accurately for more than {_MOST_STEPS:,} steps. "
+            "Use fewer steps or epochs."
+        )
+    epsilon = math.inf if renyi or steps > _MOST_PLD_STEPS else _pld_epsilon(taken, delta)
     return epsilon if math.isfinite(epsilon) else _renyi_epsilon(taken, delta)
 
 
@@ -111,7 +123,8 @@ def _pld_epsilon(phases: tuple[Phase, ...], delta: float) -> float:
             epsilon = float(reduce(lambda a, b: a.compose(b), runs).get_epsilon_for_delta(delta))
         if not 0 < epsilon < math.inf:
             return epsilon
-        wanted = max(epsilon * min(0.006 / math.sqrt(steps), 0.002), span / 2**17)
+        share = min(0.006 / math.sqrt(steps), 0.002)
+        wanted = max(max(epsilon, _FINEST_EPSILON) * share, span / 2**17)
         if wanted >= spacing:
             return epsilon
         spacing = _power_of_two_below(wanted)
@@ -143,4 +156,5 @@ def _renyi_epsilon(phases: tuple[Phase, ...], delta: float) -> float:
     for noise, rate, steps in phases:
         step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
         accountant.compose(step, steps)
-    return float(accountant.get_epsilon(delta))
+    divergences = accountant.rdp.clip(min=0) + _RENYI_ROUNDING * sum(p.steps for p in phases)
+    return float(dp_accounting.rdp.compute_epsilon(_RENYI_ORDERS, divergences, delta)[0])
