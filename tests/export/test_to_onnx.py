@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import OrderedDict
 
 import numpy as np
 import onnx
@@ -13,7 +14,7 @@ from torch.nn import functional as F
 import eachgrad as eg
 from eachgrad import EachgradError, InvalidArgument
 from eachgrad.export import to_onnx
-from tests.export.runtimes import RUNTIMES, error, onnx_runtime, operators, reference
+from tests.export.runtimes import RUNTIMES, error, onnx_runtime, open_vino, operators, reference
 from tests.export.tensorrt_limits import violations
 
 
@@ -354,6 +355,22 @@ def test_random_draws_are_fresh_independent_and_as_likely_as_in_pytorch(tmp_path
     assert all((a != b).any() for a, b in zip(first, second, strict=True))
     # The margin is over six standard errors.
     assert [y.mean() for y in first] == pytest.approx([0.8, 0.64, 0.8, 0.8, 0.8], abs=0.05)
+
+
+def test_openvino_keeps_two_draws_of_one_shape_apart(tmp_path):
+    model = Apply(lambda _, x: x + torch.randn_like(x) - torch.randn_like(x))
+    x = torch.zeros(2, 2000)
+    run = open_vino(to_onnx(model, x, tmp_path / "model.onnx", target="openvino").path)
+    (first,), (second,) = run(x), run(x)
+    assert first.var() == pytest.approx(2, abs=0.3)
+    assert (first != second).any()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_layer_is_named(tmp_path):
+    model = nn.Sequential(OrderedDict(head=torch.jit.script(nn.Linear(3, 3))))
+    with pytest.raises(EachgradError, match="head is TorchScript"):
+        to_onnx(model, torch.randn(2, 3), tmp_path / "model.onnx")
 
 
 def scaled_by(value):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.export.conversion import convert
+from eachgrad.export.draws import is_random
 from eachgrad.export.forms import PER_CHANNEL_OPSET, STANDARD, check_target
 from eachgrad.export.fusion import fuse
 from eachgrad.export.lowering import lower
@@ -22,7 +23,7 @@ from eachgrad.export.tracing.capture import Capture, capture, tracing_mode
 from eachgrad.export.tracing.half import widen_statistics
 from eachgrad.export.tracing.sizes import Dynamic, Sizes, choose_axes, name_sizes, other_inputs
 from eachgrad.export.tracing.translation import translate
-from eachgrad.export.verification import Mismatch, Trial, compare, is_random
+from eachgrad.export.verification import Mismatch, Trial, compare
 from eachgrad.files import check_writable
 
 _FULL_TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2

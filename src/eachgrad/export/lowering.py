@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
+from eachgrad.export.draws import seed_apart
 from eachgrad.export.editing import Names, Splice, attribute, markers, operand, optional_operand
 from eachgrad.export.facts import Facts
 from eachgrad.export.forms import CENTRED, INSTANCE, PER_CHANNEL_OPSET, STANDARD
@@ -31,6 +32,8 @@ def lower(model: ir.Model, target: str) -> list[Layer]:
         norm.splice.replace(marker.outputs[0], result)
     RemoveUnusedNodesPass()(model)
     RemoveUnusedOpsetsPass()(model)
+    if target == "openvino":
+        seed_apart(model)
     return layers
 
 

@@ -8,20 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from eachgrad.errors import EachgradError
-from eachgrad.export.editing import is_op
 from eachgrad.export.report import Comparison
 from eachgrad.export.storage import summary
 from eachgrad.extras import needs_extra
-
-_RANDOM = (
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-    *("Bernoulli", "Multinomial", "Dropout"),
-)
 
 
 class Mismatch(EachgradError):
@@ -36,10 +29,6 @@ class Trial:
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {list(x.shape)}" for name, x in self.inputs.items())
-
-
-def is_random(model: ir.Model) -> bool:
-    return any(is_op(node, *_RANDOM) for node in model.graph.all_nodes())
 
 
 def compare(path: Path, trials: Sequence[Trial], tolerance: float | None) -> list[Comparison]:

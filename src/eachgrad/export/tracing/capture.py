@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram, _patches
 from torch.fx.experimental import _config as shape_config
 
@@ -82,8 +82,7 @@ def _capture(model: FlatModel, inputs: Sequence[Tensor], axes: Axes) -> Capture:
     except Exception as error:
         raise EachgradError(
             f"torch.export cannot capture {type(model.model).__name__}: {summary(error)}. "
-            "Write branches on a tensor's values with torch.where or torch.cond; "
-            "if a size is at fault, pass dynamic='batch' or dynamic=False."
+            + _remedy(model.model)
         ) from error
     sizes = traced_sizes(program)
     fixed = [
@@ -91,6 +90,16 @@ def _capture(model: FlatModel, inputs: Sequence[Tensor], axes: Axes) -> Capture:
     ]
     _refuse_groups_by_batch(program, [sizes[index][0] for index, axis in fixed if axis == 0])
     return Capture(program, sizes, fixed)
+
+
+def _remedy(model: nn.Module) -> str:
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            return f"{name or 'The model'} is TorchScript: use the module that it was made from."
+    return (
+        "Write branches on a tensor's values with torch.where or torch.cond; "
+        "if a size is at fault, pass dynamic='batch' or dynamic=False."
+    )
 
 
 def _refuse_groups_by_batch(program: ExportedProgram, fixed_batches: Sequence[int]) -> None:
