@@ -98,6 +98,19 @@ def test_clipped_sum(name, masked):
 
 
 @every_case
+def test_reading_through_a_mask_leaves_the_gradients_as_they_were(name):
+    case = first_samples(in_dtype(CASES[name](), torch.float32), 2)
+    grads = eg.per_sample(losses_of(case), case.model)
+    before = grads.stack()
+    keep = random_masks(before)
+    masked = grads.masked(keep)
+    for read in (masked.sum, masked.norms, masked.sum_of_squares, masked.variance):
+        read()
+    assert_close(joined(masked.stack(), 1), joined(before, 1) * joined(keep), 1e-6)
+    assert_close(joined(grads.stack(), 1), joined(before, 1), 1e-6)
+
+
+@every_case
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, 1e200])
 @pytest.mark.parametrize("place", ["input", "loss"])
 def test_one_bad_sample_reaches_no_other(name, poison, place):

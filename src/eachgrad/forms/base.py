@@ -8,6 +8,8 @@ from math import prod
 import torch
 from torch import Tensor
 
+from eachgrad.kernels.masking import masked
+
 CHUNK_VALUES = 2**22  # Dense gradients are formed this many values at a time, or one sample's.
 _GRAM_CHUNKS = 16  # A Gram matrix forms each pair of chunks, so its chunks are longer.
 _ROUNDINGS = 4  # Units in the last place that a weighted sum may be off by.
@@ -135,7 +137,3 @@ def guarded(form: Form, total: Tensor, squares: Tensor, trusted_share: float) ->
         norms = Form.squared_norms(form.select(doubtful), None).sqrt()
         total[doubtful] = (norms + rounding).square()
     return total
-
-
-def masked(values: Tensor, keep: Tensor | None) -> Tensor:
-    return values if keep is None else torch.where(keep, values, 0)

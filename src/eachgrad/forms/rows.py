@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from eachgrad.forms.base import Form, PerSampleMap, flat, masked, squared_lengths
+from eachgrad.forms.base import Form, PerSampleMap, flat, squared_lengths
+from eachgrad.kernels.masking import masked
 
 
 @dataclass(frozen=True)

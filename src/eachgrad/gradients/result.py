@@ -9,11 +9,11 @@ from torch import Tensor
 
 from eachgrad.errors import EachgradError
 from eachgrad.forms import Form
-from eachgrad.forms.base import masked
 from eachgrad.gradients import arguments
 from eachgrad.gradients.regions import Region
 from eachgrad.graph.passes import explaining_autograd_errors
 from eachgrad.kernels.gram import can_branch_on
+from eachgrad.kernels.masking import masked
 from eachgrad.precision import wide_dtype
 
 
@@ -265,7 +265,8 @@ class PerSampleGradients:
             if name not in found:
                 results[name] = source.zeros(name, *leading, *parameter.shape)
                 continue
-            results[name] = masked(found[name].to(source.dtype(name)), self._keep.get(name))
+            values = found[name].to(source.dtype(name))
+            results[name] = masked(values, self._keep.get(name), spare=True)
         return results
 
 

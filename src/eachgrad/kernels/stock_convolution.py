@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from eachgrad.kernels import gram
 from eachgrad.kernels.geometry import Geometry
+from eachgrad.kernels.masking import masked
 
 GRAM = "Gram matrices"
 PRODUCT = "batched product of patches"
@@ -79,12 +80,10 @@ def weight_grads(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
 
 
 def dense_norms(x: Tensor, g: Tensor, geometry: Geometry, keep: Tensor | None) -> Tensor:
-    norms, dropped = [x.new_empty(0)], None if keep is None else ~keep
+    norms = [x.new_empty(0)]
     for part in _chunks_of_grads(x, g, geometry):
-        if dropped is not None:
-            part.masked_fill_(dropped, 0)
         # sum() adds pairwise; vector_norm loses digits over millions of values.
-        norms.append(part.square_().flatten(1).sum(1))
+        norms.append(masked(part, keep, spare=True).square_().flatten(1).sum(1))
     return torch.cat(norms)
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from eachgrad.errors import EachgradError
-from eachgrad.forms.base import masked
 from eachgrad.gradients import PerSampleGradients, arguments
+from eachgrad.kernels.masking import masked
 from eachgrad.parallel._dtensor import Spread
 from eachgrad.parallel._ranks import Ranks, checksum
 

@@ -1,0 +1,21 @@
+"""Zeroing the coordinates that a mask drops. Its stock twin is `torch.where`."""
+
+import torch
+from torch import Tensor
+
+from eachgrad.kernels.switch import can_tune, recorded
+
+
+def masked(values: Tensor, keep: Tensor | None, *, spare: bool = False) -> Tensor:
+    """`values` where `keep`, and exactly zero elsewhere, even in place of a NaN.
+
+    `spare` values may be overwritten, which saves the page faults of a fresh result.
+    """
+    if keep is None:
+        return values
+    if can_tune(values) and can_tune(keep, dtype=torch.bool) and not recorded(values):
+        # The CPU's `where` branches on each value. Multiplying the bits by 0 or 1 does not.
+        bits = values.view(torch.int32)
+        in_place = spare and values.is_contiguous()
+        return (bits.mul_(keep) if in_place else bits * keep).view(values.dtype)
+    return torch.where(keep, values, 0)
