@@ -5,8 +5,10 @@ Run `python -m benchmarks.bench_step [section ...] [--chart FILE]`.
 
 import argparse
 import gc
+import multiprocessing
 import warnings
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import psutil
@@ -125,10 +127,9 @@ def growth(rounds: int, names: list[str]) -> None:
         )
 
 
-def endurance(rounds: int, names: list[str]) -> None:
-    """The process's resident memory over 1,000 steps of the cnn, on Poisson batches of about 6."""
-    if "cnn" not in names:
-        return
+def long_run() -> tuple[set[int], list[float]]:
+    """The batch sizes that were drawn, and the resident megabytes after each step."""
+    torch.manual_seed(0)
     work, batches = cnn(600), set()
 
     def batch_losses(batch: list[torch.Tensor]) -> torch.Tensor:
@@ -146,6 +147,16 @@ def endurance(rounds: int, names: list[str]) -> None:
     for _ in range(1000):
         trainer.step()
         resident.append(psutil.Process().memory_info().rss / MEGABYTE)
+    return batches, resident
+
+
+def endurance(rounds: int, names: list[str]) -> None:
+    """A new process's resident memory over 1,000 steps of the cnn, on Poisson batches near 6."""
+    if "cnn" not in names:
+        return
+    # In this process, a leak would hide in the heap that the other sections have freed.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        batches, resident = pool.submit(long_run).result()
     peaks = [max(resident[first : first + 200]) for first in range(0, 1000, 200)]
     print(f"  batches of {min(batches)} to {max(batches)}; peak MB in each 200 steps:", end=" ")
     print(*(f"{peak:.0f}" for peak in peaks), end="; last over second: ")
