@@ -116,7 +116,7 @@ def main() -> None:
     )
     parser.add_argument("--train", type=count, default=2000, help="training images")
     parser.add_argument("--test", type=count, default=500, help="test images, and held-out ones")
-    parser.add_argument("--epochs", type=count, default=30)
+    parser.add_argument("--epochs", type=count, default=30, help="passes over the training images")
     parser.add_argument("--output", type=Path, default=Path("outputs/laplace.png"), help="PNG")
     options = parser.parse_args()
     training, test = fashion_data.load(options.data)
