@@ -15,8 +15,8 @@ from eachgrad.errors import NotSeparable
 _LARGE = 2.0**15  # Stands in for inf: it fits float16, and exp(-_LARGE) is still zero.
 
 
-def _is_real(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.layout is torch.strided
+def _can_hold_nan(tensor: Tensor) -> bool:
+    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.layout is torch.strided
 
 
 class FiniteInputs(TorchDispatchMode):
@@ -27,12 +27,17 @@ class FiniteInputs(TorchDispatchMode):
 
     def __init__(self, fill: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._fill = fill
+        self._stand_ins = fill, fill * _LARGE, -fill * _LARGE
 
     def _finite(self, tensor: Tensor) -> Tensor:
-        if not _is_real(tensor):
+        if not _can_hold_nan(tensor):
             return tensor
-        return tensor.nan_to_num(self._fill, self._fill * _LARGE, -self._fill * _LARGE)
+        # Inside a mode, operations overlook a lazy conjugate or negation, and would drop it.
+        if tensor.is_conj():
+            return self._finite(tensor._conj())._conj()
+        if tensor.is_neg():
+            return self._finite(tensor._neg_view())._neg_view()
+        return tensor.nan_to_num(*self._stand_ins)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -40,13 +45,13 @@ class FiniteInputs(TorchDispatchMode):
             return func(*args, **kwargs)
         written = args[:1] if func._schema.is_mutable and "out" not in kwargs else ()
         for tensor in tree_leaves(written):
-            if isinstance(tensor, Tensor) and _is_real(tensor):
-                tensor.copy_(self._finite(tensor))
+            if isinstance(tensor, Tensor) and _can_hold_nan(tensor):
+                tensor.nan_to_num_(*self._stand_ins)
         result = func(
             *written, *tree_map_only(Tensor, self._finite, args[len(written) :]), **kwargs
         )
         for tensor in tree_leaves(result):
-            if isinstance(tensor, Tensor) and _is_real(tensor) and bool(tensor.isnan().any()):
+            if isinstance(tensor, Tensor) and _can_hold_nan(tensor) and bool(tensor.isnan().any()):
                 if torch.Tag.pointwise not in func.tags:
                     raise NotSeparable(
                         f"One sample makes {func} return NaN, and eachgrad cannot keep that from "

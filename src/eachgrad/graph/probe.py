@@ -24,6 +24,8 @@ from eachgrad.graph.walk import Graph
 # One entry per dimension: the largest magnitude in each of its slices.
 Profile = list[Tensor]
 
+_FILLS = (0.5, 0.25)  # Not 0 or 1, where a saved output of tanh or sigmoid would mean no slope.
+
 
 def codes(samples: int) -> Tensor:
     """``[passes, samples]``: who takes part in which pass. 16 samples need 6, and 924 need 12."""
@@ -41,12 +43,14 @@ def probe(
     start = start or Layout.along(tuple(root.shape), 0, len(root))
     table = codes(start.period)
     passes = _profiles(root, start, graph, edges, table)
-    poisoned = any(not part.isfinite().all() for one in passes for p in one.values() for part in p)
-    if poisoned:
-        with FiniteInputs(1.0):
-            passes = _profiles(root, start, graph, edges, table)
+    stand_ins = []
+    if any(not part.isfinite().all() for one in passes for p in one.values() for part in p):
+        for fill in _FILLS:
+            with FiniteInputs(fill):
+                stand_ins.append(_profiles(root, start, graph, edges, table))
+    runs = [passes, *stand_ins]
     return {
-        edge: _layout(graph.shapes[edge], [one.get(edge) for one in passes], table, poisoned)
+        edge: _layout(graph.shapes[edge], [[one.get(edge) for one in run] for run in runs], table)
         for edge in edges
     }
 
@@ -85,21 +89,24 @@ def _profile(grad: Tensor) -> Profile:
     return [part.cpu() for part in [*parts, size]]
 
 
-def _layout(
-    shape: Shape, profiles: Sequence[Profile | None], table: Tensor, poisoned: bool
-) -> Layout | None:
+def _layout(shape: Shape, runs: Sequence[Sequence[Profile | None]], table: Tensor) -> Layout | None:
+    """``runs`` has each pass's profile: first the real ones, then any with stand-ins."""
     shape, samples = shape or (1,), table.shape[1]
+    dtype = next((p[0].dtype for run in runs for p in run if p is not None), None)
     irregular = None
     for dim, length in enumerate(shape):
-        sizes = [torch.zeros(length, device="cpu") if p is None else p[dim] for p in profiles]
-        owners = _owners(sizes, table)
+        zeros = torch.zeros(length, dtype=dtype, device="cpu")
+        real, *stand_ins = (
+            torch.stack([zeros if p is None else p[dim] for p in run]) for run in runs
+        )
+        owners = _owners_despite_nan(real, stand_ins, table) if stand_ins else _owners(real, table)
         if owners is None:
             continue
-        # A slice without a gradient can go to anybody, unless its real gradient may be NaN.
-        free = (owners == NOBODY) & (not poisoned)
+        # A slice without a gradient stays nobody's: a rule would multiply its zeros by the inputs
+        # there, which may be another sample's NaN.
         index = torch.arange(length, device="cpu")
         for run in range(length // samples, 0, -1):
-            if length % (run * samples) == 0 and (free | (owners == index // run % samples)).all():
+            if length % (run * samples) == 0 and (owners == index // run % samples).all():
                 return Layout.along(shape, dim, samples, run)
         if irregular is None:
             block = Layout.along(shape, dim, length).block if length > 1 else 1
@@ -107,10 +114,24 @@ def _layout(
     return irregular
 
 
-def _owners(sizes: Sequence[Tensor], table: Tensor) -> Tensor | None:
-    """Each slice's sample, from its largest magnitude in each pass."""
-    rounding = max(torch.finfo(size.dtype).eps for size in sizes) ** 0.5
-    stacked = torch.stack([size.double() for size in sizes])
+def _owners_despite_nan(real: Tensor, stand_ins: Sequence[Tensor], table: Tensor) -> Tensor | None:
+    """The same, with stand-ins deciding the slices whose real gradient is not finite.
+
+    A stand-in can hide its sample, by giving it no slope. So such a slice goes only to a sample
+    whose gradient changes with the stand-in, which shows that it has a NaN or inf of its own.
+    """
+    spoilt = ~real.isfinite().all(0)
+    first, second = (torch.where(spoilt, sizes, real) for sizes in stand_ins)
+    owners = _owners(first, table)
+    if owners is None or not torch.equal(first != 0, second != 0):
+        return None
+    changed = ((first != second) | ~first.isfinite()).any(0)
+    return owners if torch.isin(owners[spoilt], owners[changed]).all() else None
+
+
+def _owners(sizes: Tensor, table: Tensor) -> Tensor | None:
+    """Each slice's sample, from its largest magnitude in each pass: ``[passes, slices]``."""
+    rounding, stacked = torch.finfo(sizes.dtype).eps ** 0.5, sizes.double()
     present, largest = stacked != 0, stacked.amax(0)
     # A backward function that rescales by the whole batch gives a slice another size in each pass.
     if (present & (largest - stacked > rounding * largest)).any():
