@@ -1,6 +1,7 @@
 import json
 import math
 
+import dp_accounting
 import pytest
 from opacus.accountants import PRVAccountant
 from scipy.optimize import brentq
@@ -9,10 +10,22 @@ from scipy.stats import norm
 from eachgrad import InvalidArgument
 from eachgrad.cli import main
 from eachgrad.privacy import epsilon_for, noise_for
+from eachgrad.privacy.accounting import Phase, composed_epsilon
 
 
 def spent(noise, rate, steps, delta=1e-5):
     return epsilon_for(noise_multiplier=noise, sample_rate=rate, steps=steps, delta=delta)
+
+
+def exact_epsilon(mu, delta):
+    """Balle and Wang (2018) give the Gaussian mechanism's exact δ(ε), for sensitivity / σ = mu."""
+
+    def excess(epsilon):
+        upper = norm.logcdf(mu / 2 - epsilon / mu)
+        lower = epsilon + norm.logcdf(-mu / 2 - epsilon / mu)
+        return upper + math.log(-math.expm1(lower - upper)) - math.log(delta)
+
+    return brentq(excess, 0, mu**2 / 2 + 40 * mu)
 
 
 @pytest.mark.filterwarnings("ignore:Optimal order")
@@ -44,15 +57,51 @@ def test_known_values():
     ],
 )
 def test_epsilon_bounds_the_closed_form_without_sampling(noise, steps, delta, slack):
-    """Balle and Wang (2018) give the Gaussian mechanism's exact δ(ε)."""
-    mu = math.sqrt(steps) / noise
-
-    def excess(epsilon):
-        lower = math.exp(epsilon + norm.logcdf(-mu / 2 - epsilon / mu))
-        return norm.cdf(mu / 2 - epsilon / mu) - lower - delta
-
-    exact = brentq(excess, 0, mu**2 + 20 * mu)
+    exact = exact_epsilon(math.sqrt(steps) / noise, delta)
     assert exact <= spent(noise, 1, steps, delta) <= slack * exact
+
+
+DELTAS = [1e-3, 1e-7, 3e-10, 1e-11, 1e-12, 1e-13, 1e-14, 2.1e-15, 1e-16, 1e-50, 1e-300]
+
+
+@pytest.mark.parametrize(
+    ("noise", "steps"),
+    [(0.027, 1), (0.5, 1), (20, 1), (3, 30), (10, 1000), (1000, 1000), (300, 10**5)],
+)
+def test_epsilon_is_a_bound_at_any_delta_and_grows_as_delta_shrinks(noise, steps):
+    found = [spent(noise, 1, steps, delta) for delta in DELTAS]
+    assert found == sorted(found)
+    for epsilon, delta in zip(found, DELTAS, strict=True):
+        exact = exact_epsilon(math.sqrt(steps) / noise, delta)
+        assert exact <= epsilon <= (1.3 if exact < 500 else 1.75) * exact
+
+
+@pytest.mark.parametrize("delta", [1e-12, 1e-13, 1e-300])
+def test_sampled_runs_are_bounded_at_a_tiny_delta(delta):
+    """Leaving a record out of one step in 1e9 changes ε by far less than a part in 1,000."""
+    exact = exact_epsilon(math.sqrt(10**5) / 300, delta)
+    assert 0.999 * exact <= spent(300, 1 - 1e-9, 10**5, delta) <= 1.1 * exact
+
+
+@pytest.mark.parametrize(("noise", "rate"), [(1, 0.01), (0.6, 0.2)])
+def test_one_sampled_step_bounds_its_closed_form(noise, rate):
+    for delta in DELTAS:
+        exact = math.log1p(rate * math.expm1(exact_epsilon(1 / noise, delta / rate)))
+        assert exact <= spent(noise, rate, 1, delta)
+
+
+@pytest.mark.parametrize("delta", [2.02e-13, 1e-13, 1e-300])
+def test_calibration_holds_at_a_tiny_delta(delta):
+    noise = noise_for(epsilon=3, sample_rate=1, steps=100, delta=delta)
+    assert exact_epsilon(10 / noise, delta) <= spent(noise, 1, 100, delta) <= 3
+    assert spent(0.998 * noise, 1, 100, delta) > 3
+
+
+def test_a_phase_is_an_event_for_other_accountants():
+    phase = Phase(1.1, 0.01, 500)
+    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
+    theirs = accountant.compose(phase.event()).get_epsilon(1e-5)
+    assert theirs == pytest.approx(composed_epsilon([phase], 1e-5), rel=1e-3)
 
 
 @pytest.mark.parametrize("target", [0.02, 8, 300, 1e6])

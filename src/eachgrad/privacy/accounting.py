@@ -14,6 +14,9 @@ from eachgrad.privacy import arguments, dependencies
 _RENYI_ORDERS = [*(quarters / 4 for quarters in range(7, 44)), *range(11, 65), 128, 256, 512, 1024]
 _WIDEST_LOSS_SPAN = 2000.0  # Beyond this, ε is in the hundreds and exp() overflows in the PLD.
 _MOST_PLD_STEPS = 10**7  # Composing more takes minutes.
+# What one step's share of the FFT may take from δ. The most seen is 9e-17.
+_PLD_ROUNDING = 2e-15
+_LEAST_LOG = -700.0  # The PLD divides by about δ × exp(-ε), which loses its digits below this.
 _RENYI_ROUNDING = 1e-15  # What one step's divergence may lose. Without it, a tiny ε reads as zero.
 _MOST_STEPS = 10**12  # Beyond this, those losses add up to a visible part of ε.
 _FINEST_EPSILON = 1e-4  # A smaller ε gets this one's grid.
@@ -28,6 +31,13 @@ class Phase(NamedTuple):
     noise_multiplier: float
     sample_rate: float
     steps: int
+
+    def event(self) -> Any:
+        """Return these steps as a ``dp_accounting.DpEvent``."""
+        events = dependencies.module(dependencies.ACCOUNTING)
+        noise = events.GaussianDpEvent(self.noise_multiplier)
+        step = events.PoissonSampledDpEvent(self.sample_rate, noise)
+        return events.SelfComposedDpEvent(step, self.steps)
 
 
 def epsilon_for(*, noise_multiplier: float, sample_rate: float, steps: int, delta: float) -> float:
@@ -87,7 +97,8 @@ def calibrate(spent: Callable[[float], float], target: float) -> float:
 def composed_epsilon(phases: Iterable[Phase], delta: float, renyi: bool = False) -> float:
     """Return an upper bound on the ε of all the phases together.
 
-    It comes from privacy loss distributions, or from Rényi DP if they give none or if ``renyi``.
+    It comes from privacy loss distributions, with an allowance in δ for their rounding. It comes
+    from Rényi DP if ``renyi``, or if δ is so small that they give no bound or a worse one.
     """
     delta = arguments.probability("delta", delta)
     least, most = _NOISE_RANGE
@@ -102,8 +113,14 @@ def composed_epsilon(phases: Iterable[Phase], delta: float, renyi: bool = False)
             f"ε cannot be computed accurately for more than {_MOST_STEPS:,} steps. "
             "Use fewer steps or epochs."
         )
-    epsilon = math.inf if renyi or steps > _MOST_PLD_STEPS else _pld_epsilon(taken, delta)
-    return epsilon if math.isfinite(epsilon) else _renyi_epsilon(taken, delta)
+    rounding = _PLD_ROUNDING * steps
+    if renyi or steps > _MOST_PLD_STEPS or rounding >= delta:
+        return _renyi_epsilon(taken, delta)
+    epsilon = _pld_epsilon(taken, delta - rounding)
+    if math.log(delta - rounding) - epsilon < _LEAST_LOG:
+        return _renyi_epsilon(taken, delta)
+    # Rényi's bound is the looser one, until the rounding takes up much of δ.
+    return epsilon if rounding < delta / 1000 else min(epsilon, _renyi_epsilon(taken, delta))
 
 
 @lru_cache(maxsize=256)
@@ -153,8 +170,7 @@ def _one_step(noise_multiplier: float, sample_rate: float, spacing: float) -> An
 def _renyi_epsilon(phases: tuple[Phase, ...], delta: float) -> float:
     dp_accounting = dependencies.module(dependencies.ACCOUNTING)
     accountant = dp_accounting.rdp.RdpAccountant(_RENYI_ORDERS)
-    for noise, rate, steps in phases:
-        step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
-        accountant.compose(step, steps)
+    for phase in phases:
+        accountant.compose(phase.event())
     divergences = accountant.rdp.clip(min=0) + _RENYI_ROUNDING * sum(p.steps for p in phases)
     return float(dp_accounting.rdp.compute_epsilon(_RENYI_ORDERS, divergences, delta)[0])
