@@ -53,11 +53,14 @@ def test_the_kernel_and_its_twin_match_the_textbook(lanes, count, masked):
     keep = torch.rand(count) < 0.5 if masked else None
     expected = values.double()
     expected[:count] = (values[:count] + 3 * box_muller(words, count)) / 4 * (keep if masked else 1)
+    grid = 2.0**-11 / 4
     for tuned in (True, False):
         result = values.clone()
         with tuned_kernels(tuned), forced_lanes(lanes):
             add_gaussian(result[:count], words, 3.0, 0.25, keep)
-        torch.testing.assert_close(result.double(), expected, atol=3e-5, rtol=0)
+        torch.testing.assert_close(result.double(), expected, atol=0.52 * grid, rtol=0)
+        assert not (result[:count] % grid).any()
+        assert torch.equal(result[count:], values[count:])
 
 
 @pytest.mark.parametrize("tuned", [True, False])
@@ -66,7 +69,7 @@ def test_the_extreme_words_give_finite_noise_of_up_to_nine_deviations(tuned, wor
     values = torch.zeros(128)
     with tuned_kernels(tuned):
         add_gaussian(values, np.full(words_needed(128), word, np.uint32), 1.0, 1.0, None)
-    assert math.hypot(values[0], values[64]) == pytest.approx(radius, abs=1e-5)
+    assert math.hypot(values[0], values[64]) == pytest.approx(radius, abs=2.0**-12)
 
 
 def test_mismatched_buffers_never_reach_the_kernel():
@@ -102,11 +105,12 @@ def test_threads_and_kernels_do_not_change_the_noise(two_threads):
         return noisy_mean({}, parameters, stream(), deviation=1.0, divisor=1.0, keep=keep)
 
     threaded = draw()
-    assert torch.equal(threaded["large"] != 0, keep["large"])
+    assert not threaded["large"][~keep["large"]].any()
+    assert threaded["large"][keep["large"]].std() == pytest.approx(1, abs=0.01)
     torch.set_num_threads(1)
     torch.testing.assert_close(draw(), threaded, atol=0, rtol=0)
     with tuned_kernels(False):
-        torch.testing.assert_close(draw(), threaded, atol=1e-5, rtol=0)
+        torch.testing.assert_close(draw(), threaded, atol=2.0**-12, rtol=0)
 
 
 def test_a_failure_on_any_thread_stops_the_release(two_threads):
@@ -118,10 +122,50 @@ def test_a_failure_on_any_thread_stops_the_release(two_threads):
         run_each(job, 9, threaded=True)
 
 
-def test_float64_sums_get_float64_noise():
-    """Coarser noise would leave the sum's low bits bare."""
-    grads = noisy_mean({}, {"w": torch.empty(99).double()}, stream(), deviation=1.0, divisor=1.0)
-    assert (grads["w"] != grads["w"].float()).all()
+every_kernel = pytest.mark.parametrize(
+    ("dtype", "tuned"), [(torch.float32, True), (torch.float32, False), (torch.float64, False)]
+)
+
+
+def noised(values, words, deviation, tuned):
+    result = values.clone()
+    with tuned_kernels(tuned):
+        add_gaussian(result, words, deviation, 1.0, None)
+    return result
+
+
+@every_kernel
+@pytest.mark.parametrize("deviation", [1e-37, 1e-20, 0.7, 1.0, 1e30])
+def test_sums_of_any_size_land_on_the_grid(dtype, tuned, deviation):
+    grid, words = 2.0 ** math.floor(math.log2(deviation / 4096)), stream().words(words_needed(9000))
+    values = (torch.randn(9000) * torch.logspace(-44, 37, 9000)).to(dtype)
+    result = noised(values, words, deviation, tuned).double()
+    expected = values.double() + deviation * box_muller(words, 9000)
+    torch.testing.assert_close(result, expected, atol=0.52 * grid, rtol=2 * torch.finfo(dtype).eps)
+    assert not result.fmod(grid).any()
+    assert result.fmod(2 * grid).any()
+
+
+@every_kernel
+@pytest.mark.parametrize("deviation", [5e-324, 1e-44, 1e37])
+def test_the_most_extreme_deviations_do_not_overflow(dtype, tuned, deviation):
+    values, words = torch.tensor([0, 1, -1e38], dtype=dtype), stream().words(words_needed(3))
+    expected = values.double() + deviation * box_muller(words, 3)
+    result = noised(values, words, deviation, tuned).double()
+    torch.testing.assert_close(result, expected, atol=1e-44 + deviation / 4096, rtol=1e-6)
+
+
+@every_kernel
+def test_the_smallest_noise_is_much_finer_than_the_grid(dtype, tuned):
+    """Uniforms within 1e-6 of 1, on sums that lie anywhere between two grid points."""
+    words = stream().words(words_needed(8192))
+    words[:4096] |= np.uint32(2**32 - 1) << np.arange(4096, dtype=np.uint32) % 12
+    values = (torch.rand(8192, dtype=dtype) - 0.5) / 4096
+    result = noised(values, words, 1.0, tuned)
+    assert (result - values - box_muller(words, 8192)).abs().max() < 0.5001 / 4096
+    zeros = result[result == 0]
+    assert len(zeros) > 1000
+    assert not zeros.signbit().any()
 
 
 @pytest.mark.parametrize("rate", [0.03, 0.5, 0.97])

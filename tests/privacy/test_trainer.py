@@ -212,8 +212,9 @@ def test_masks_rise_linearly_and_dropped_coordinates_get_no_noise(mask_every, pe
     dropped = torch.stack([released_sum() == 0 for _ in range(6)])
     shares = torch.linspace(0, 0.8, 6 // period).repeat_interleave(period)
     assert_close(dropped.float().mean(1), shares, atol=0.015, rtol=0)
-    assert torch.equal(dropped[4], dropped[5]) == (period == 2)
-    assert (dropped[3] & ~dropped[5]).any()
+    # About one noisy sum in 10,000 rounds to zero.
+    assert ((dropped[4] != dropped[5]).sum() < 20) == (period == 2)
+    assert (dropped[3] & ~dropped[5]).sum() > 20
 
 
 def test_the_mask_comes_before_clipping():

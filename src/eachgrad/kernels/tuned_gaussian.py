@@ -1,18 +1,20 @@
-"""The vectorised twin of ``gaussian.stock_gaussian``, which also adds, scales and masks."""
+"""The vectorised twin of ``gaussian.stock_gaussian``, which also adds, rounds, scales and masks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from eachgrad.kernels.compiling import Kernel, helper
 from eachgrad.kernels.emitting import FLOAT, INT32, VectorType, unrolled
 from eachgrad.kernels.streams import with_lanes
-from eachgrad.kernels.vectors import kept, lanes, load, sqrt, stack, store
+from eachgrad.kernels.vectors import kept, lanes, load, shifted, sqrt, stack, store
 
 _ROOT_HALF = 0x3F3504F3  # The bits of sqrt(1/2) as a float32.
 _MANTISSA_BITS = 23
+_RUN = 16  # Vectors in one round. Two short loops keep the processor busier than one long one.
 
 
 @unrolled
@@ -30,62 +32,92 @@ def _to_floats(like: Any, integers: Any) -> Any:
     return like.holding(floats, VectorType(like.lanes))
 
 
-def _words(pointer: Any, offset: Any, signed: bool) -> Any:
-    """A vector of words as floats: the whole word, or its low 31 bits."""
-    builder, shape = pointer.builder, _integers(pointer)
-    words = builder.load(builder.bitcast((pointer + offset).value, shape.as_pointer()), align=4)
-    if not signed:
-        words = builder.and_(words, shape([0x7FFFFFFF] * pointer.lanes))
-    return _to_floats(pointer, words)
+def _words(pointer: Any, offset: Any) -> Any:
+    address = pointer.builder.bitcast((pointer + offset).value, _integers(pointer).as_pointer())
+    return pointer.builder.load(address, align=4)
 
 
-def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
-    value = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        value = value * x + coefficient
+def _even(function: Callable[[Any], Any], square: Any, reach: float, degree: int) -> Any:
+    """``function(x)`` for |x| up to ``reach``, as a polynomial in ``square`` = x².
+
+    Chebyshev's polynomial needs fewer terms than Taylor's for the same error.
+    """
+    fit = np.polynomial.Chebyshev.interpolate(lambda s: function(np.sqrt(s)), degree, [0, reach**2])
+    *lower, highest = map(float, fit.convert(kind=np.polynomial.Polynomial).coef)
+    value = square.like(highest)
+    for coefficient in reversed(lower):
+        value = value * square + coefficient
     return value
 
 
-def _log(x: Any) -> Any:
-    """With x = m × 2^e and m within a factor sqrt(2) of 1: e log 2 + 2 atanh((m - 1) / (m + 1))."""
-    builder, shape = x.builder, _integers(x)
-    bits, shift = builder.bitcast(x.value, shape), shape([_MANTISSA_BITS] * x.lanes)
-    exponent = builder.ashr(builder.sub(bits, shape([_ROOT_HALF] * x.lanes)), shift)
-    m = x.holding(builder.bitcast(builder.sub(bits, builder.shl(exponent, shift)), x.value.type))
-    ratio = (m - 1) / (m + 1)
-    series = ratio * _polynomial(ratio * ratio, [2 / power for power in (1, 3, 5, 7, 9)])
-    return _to_floats(x, exponent) * math.log(2) + series
+def _squared_radius(like: Any, high: Any, low: Any) -> Any:
+    """-2 log u. With u = m × 2^e and m near 1, log u = e log 2 + 2 atanh((m - 1) / (m + 1))."""
+    builder, shape = like.builder, _integers(like)
+
+    def every(number: int) -> Any:
+        return shape([number] * like.lanes)
+
+    # Floats are coarse near 1. Read as signed, the high bits give u - 1 where u is above 1/2.
+    high, low = builder.shl(high, every(1)), builder.and_(low, every(0x7FFFFFFF))
+    signed = _to_floats(like, high) * 2.0**-32 + (_to_floats(like, low) * 2.0**-62 + 2.0**-63)
+    uniform = builder.select(
+        builder.icmp_signed("<", high, every(0)), (signed + 1).value, signed.value
+    )
+    bits = builder.bitcast(uniform, shape)
+    exponent = builder.and_(builder.sub(bits, every(_ROOT_HALF)), every(-(1 << _MANTISSA_BITS)))
+    m = signed.holding(builder.bitcast(builder.sub(bits, exponent), uniform.type))
+    is_near_one = builder.icmp_signed("==", exponent, every(0))
+    ratio = m.holding(builder.select(is_near_one, signed.value, (m - 1).value)) / (m + 1)
+    series = _even(lambda x: -4 * np.arctanh(x) / x, ratio * ratio, 3 - math.sqrt(8), degree=3)
+    return ratio * series + _to_floats(like, exponent) * (-2 * math.log(2) / 2**_MANTISSA_BITS)
 
 
 @unrolled
-def _box_muller(words: Any, column: Any, columns: Any, deviation: Any, pair: Any) -> None:
+def _store_squared_radius(words: Any, columns: Any, target: Any) -> None:
+    store(target, 0, _squared_radius(words, _words(words, 0), _words(words, columns)))
+
+
+@unrolled
+def _box_muller(squared_radius: Any, angles: Any, deviation: Any, pair: Any) -> None:
     """Write one vector of cosine terms and one of sine terms to ``pair``."""
-    high, low = (_words(words, column + columns * row, signed=False) for row in (0, 1))
-    radius = sqrt(_log(high * 2.0**-31 + (low + 0.5) * 2.0**-62) * -2) * deviation
-    # Taylor series are short for half the angle, which lies within a quarter turn of zero.
-    half = (_words(words, column + columns * 2, signed=True) + 0.5) * (math.pi * 2.0**-32)
-    terms = [(-1) ** (power // 2) / math.factorial(power) for power in range(14)]
+    radius = sqrt(squared_radius) * deviation
+    # Polynomials are short for half the angle, which lies within a quarter turn of zero.
+    half = _to_floats(angles, _words(angles, 0)) * (math.pi * 2.0**-32) + math.pi * 2.0**-33
     square = half * half
-    cos, sin = _polynomial(square, terms[0::2]), half * _polynomial(square, terms[1::2])
-    store(pair, 0, radius * ((cos - sin) * (cos + sin)))
-    store(pair, pair.lanes, radius * (sin * cos * 2))
+    cos = _even(np.cos, square, math.pi / 2, degree=4)
+    twice_sin = half * _even(lambda x: 2 * np.sin(x) / x, square, math.pi / 2, degree=4)
+    store(pair, 0, radius * (twice_sin * twice_sin * -0.5 + 1))
+    store(pair, pair.lanes, radius * (twice_sin * cos))
 
 
 @unrolled
-def _add_vector(values: Any, keep: Any, start: Any, noise: Any, scale: Any) -> None:
-    result = (load(values, start) + noise) * scale
+def _released(noisy: Any, rounder: Any, scale: Any) -> Any:
+    """Round to the last place of ``rounder``, and scale."""
+    given = (noisy.like(rounder).value, noisy.value)
+    shift = noisy.holding(noisy.intrinsic("copysign.{}", noisy.value.type, *given))
+    return (noisy + shift - shift) * scale
+
+
+@unrolled
+def _store_kept(values: Any, keep: Any, start: Any, result: Any) -> None:
     store(values, start, result if keep is None else kept(result, keep, start))
 
 
 @helper
-def _add(values: Any, keep: Any, start: int, count: int, pair: Any, at: int, scale: float) -> None:
-    """Add the noise at ``pair[at]`` to one vector of values, or to as many as are left."""
+def _add(
+    values: Any, keep: Any, start: int, count: int, noise: Any, rounder: float, scale: float
+) -> None:
+    """Add a vector of noise to one vector of values, or to as many as are left."""
     if start + lanes(values) <= count:
-        _add_vector(values, keep, start, load(pair, at), scale)
+        result = _released(load(values, start) + load(noise, 0), rounder, scale)
+        _store_kept(values, keep, start, result)
     else:
         for index in range(start, count):
+            noise[index - start] += values[index]
+        store(noise, 0, _released(load(noise, 0), rounder, scale))
+        for index in range(start, count):
             dropped = False if keep is None else keep[index] == 0
-            values[index] = 0 if dropped else (values[index] + pair[at + index - start]) * scale
+            values[index] = 0 if dropped else noise[index - start]
 
 
 @Kernel
@@ -98,13 +130,20 @@ def add_noise(
     count: int,
     columns: int,
     deviation: float,
+    rounder: float,
     scale: float,
 ) -> None:
     """One part only: the caller's threads each run the cipher and this on words of their own."""
     wide = _side_by_side(values)
-    width, pair = lanes(wide), stack(2, wide)
-    for vector in range(columns // width):
-        column = vector * width
-        _box_muller(_side_by_side(words), column, columns, deviation, pair)
-        _add(wide, keep, column, count, pair, 0, scale)
-        _add(wide, keep, column + columns, count, pair, width, scale)
+    width, pair, squares = lanes(wide), stack(2, wide), stack(_RUN, wide)
+    for first in range(0, columns, _RUN * width):
+        vectors = min(_RUN, (columns - first) // width)
+        for vector in range(vectors):
+            source = shifted(_side_by_side(words), first + vector * width)
+            _store_squared_radius(source, columns, shifted(squares, vector * width))
+        for vector in range(vectors):
+            column = first + vector * width
+            angles = shifted(_side_by_side(words), column + 2 * columns)
+            _box_muller(load(squares, vector * width), angles, deviation, pair)
+            _add(wide, keep, column, count, pair, rounder, scale)
+            _add(wide, keep, column + columns, count, shifted(pair, width), rounder, scale)
