@@ -2,14 +2,17 @@
 
 |left^T right|^2 is the sum of (left left^T) * (right right^T). Its terms have both signs, so it
 can cancel to less than the truth, and a norm that is too small breaks clipping. Samples that lose
-many digits are therefore done again with more, or rounded upwards.
+many digits are therefore done again with more, or rounded upwards. So are those with a huge
+factor, beside which the other's squares may underflow although the product is not small.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from eachgrad.kernels.switch import can_tune, recorded
 from eachgrad.kernels.threads import parts_for, scratch
@@ -21,6 +24,8 @@ Factors = Callable[[Tensor], tuple[Tensor, Tensor]]
 _SHARE_OF_DIAGONAL = 2.0**-6
 _SHARE_OF_CEILING = 2.0**-12
 _ROUNDINGS = 4  # units in the last place allowed for an inner product
+_UNDERFLOWS = 2.0**20  # enough that the slack for rounding covers a million lost squares
+HUGE = 2.0**64  # a position's squared length, beyond which underflow in the other factor matters
 
 SPARE = 8  # rows and columns beyond a Gram matrix: the tuned kernel's blocks overrun, then zeros
 RUN = 384  # values of each position that it stages at once
@@ -50,7 +55,10 @@ def squared_norms(left: Tensor, right: Tensor) -> Tensor:
     tensor([100.])
     """
     if left.shape[1] == 1:
-        return torch.mul(*(torch.linalg.vector_norm(t, dim=(1, 2)) for t in (left, right))).square()
+        first, second = (torch.linalg.vector_norm(t, dim=(1, 2)) for t in (left, right))
+        huge = F.threshold(first + second, HUGE**0.5, 0, inplace=True)
+        lost = _underflow(left.dtype) * max(left.shape[2], right.shape[2]) ** 0.5
+        return torch.hypot(first * second, huge.mul_(lost)).square_()
 
     def factors(rows: Tensor) -> tuple[Tensor, Tensor]:
         return left[rows], right[rows]
@@ -80,10 +88,10 @@ def tuned_norms(left: Tensor, right: Tensor, taps: Tensor | None, factors: Facto
     pitches = [layout.positions + SPARE for layout in layouts]
     own = (max(pitches) + SPARE) * STAGE_PITCH + sum(pitch * (pitch + 2) for pitch in pitches)
     samples, own = len(left), own + -own % 16
-    sums, parts = left.new_empty(3, samples), parts_for(samples)
+    sums, parts = left.new_empty(4, samples), parts_for(samples)
     taps = _NO_TAPS if taps is None else taps
     gram_sums(parts, *sides, taps, sums, scratch(parts * own), *layouts, (samples, len(taps), own))
-    return _guarded(sums[0], sums[1], sums[2], factors)
+    return _guarded(sums[0], sums[1], sums[2], sums[3], factors)
 
 
 def nowhere(pixels: int) -> int:
@@ -96,13 +104,24 @@ def from_grams(first: Tensor, second: Tensor, factors: Factors) -> Tensor:
 
     `first` is overwritten. `factors(rows)` gives `left` and `right` for the samples to be redone.
     """
+    lengths = first.diagonal(dim1=1, dim2=2) + second.diagonal(dim1=1, dim2=2)
+    huge = F.threshold(lengths, HUGE, 0, inplace=True).sqrt_().sum(1)
     terms = first.mul_(second)
     diagonal = terms.diagonal(dim1=1, dim2=2)
-    return _guarded(terms.sum((1, 2)), diagonal.sum(1), diagonal.sqrt().sum(1), factors)
+    return _guarded(terms.sum((1, 2)), diagonal.sum(1), diagonal.sqrt().sum(1), huge, factors)
 
 
-def _guarded(total: Tensor, diagonal: Tensor, roots: Tensor, factors: Factors) -> Tensor:
-    ceiling = roots.square()
+def _underflow(dtype: torch.dtype) -> float:
+    """A number whose square is the smallest above zero."""
+    limits = torch.finfo(dtype)
+    return math.sqrt(limits.tiny) * math.sqrt(limits.eps)
+
+
+def _guarded(
+    total: Tensor, diagonal: Tensor, roots: Tensor, huge: Tensor, factors: Factors
+) -> Tensor:
+    """`huge` adds up the lengths of the positions at which a factor is huge."""
+    ceiling = torch.add(roots, huge, alpha=_UNDERFLOWS * _underflow(total.dtype)).square_()
     floor = torch.maximum(_SHARE_OF_DIAGONAL * diagonal, _SHARE_OF_CEILING * ceiling)
     trusted = total >= floor
     if not can_branch_on(total):

@@ -7,7 +7,7 @@ import numpy as np
 from eachgrad.kernels import vectors as v
 from eachgrad.kernels.compiling import Kernel, routine, share
 from eachgrad.kernels.emitting import PointerType, Register, Symbol, loop, unrolled
-from eachgrad.kernels.gram import RUN, SPARE, STAGE_PITCH, Factor
+from eachgrad.kernels.gram import HUGE, RUN, SPARE, STAGE_PITCH, Factor
 from eachgrad.kernels.products import interleave
 
 _DOWN, _ACROSS = 3, 4  # inner products at once: twelve sums and four operands fill AVX2's registers
@@ -118,7 +118,7 @@ def gram_sums(
     right_factor: Factor,
     sizes: tuple[int, int, int],
 ) -> None:
-    """Fill sums[3, samples]: all the terms, the diagonal ones, and the diagonal's square roots."""
+    """Fill sums[4, samples]: all the terms, the diagonal ones, their roots, and huge lengths."""
     v.keep_small(left)
     (samples, tap_count, own), positions = sizes, left_factor.positions
     pitch, right_pitch = positions + SPARE, right_factor.positions + SPARE
@@ -129,7 +129,7 @@ def gram_sums(
     for n in range(first, last):
         _upper_gram(left, left_factor, n, stage, a)
         _upper_gram(right, right_factor, n, stage, b)
-        above = diagonal = roots = 0.0
+        above = diagonal = roots = huge = 0.0
         for i in range(positions):
             row, other, terms = v.shifted(a, i * pitch), v.shifted(b, i * pitch), v.splat(0, a)
             if tap_count:
@@ -140,4 +140,7 @@ def gram_sums(
             above += v.total(terms)
             diagonal += row[i] * other[i]
             roots += np.sqrt(row[i] * other[i])
+            if row[i] + other[i] > HUGE:
+                huge += np.sqrt(row[i] + other[i])
+        sums[3 * samples + n] = huge
         sums[n], sums[samples + n], sums[2 * samples + n] = diagonal + 2 * above, diagonal, roots
