@@ -10,6 +10,7 @@ from torch import Tensor
 from eachgrad.errors import EachgradError
 from eachgrad.forms import Form
 from eachgrad.gradients import arguments
+from eachgrad.gradients.full_precision import full_precision
 from eachgrad.gradients.regions import Region
 from eachgrad.graph.passes import explaining_autograd_errors
 from eachgrad.kernels.gram import can_branch_on
@@ -61,7 +62,7 @@ class Source:
                     "that has since changed in place, such as the batch or a weight. Read them "
                     "before the change, or run the forward pass again."
                 )
-        with exact_arithmetic(self.device):
+        with exact_arithmetic(self.device), full_precision:
             yield
 
     def pieces(self, regions: Sequence[Region] | None = None) -> Iterator[tuple[str, slice, Form]]:
