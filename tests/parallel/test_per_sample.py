@@ -173,6 +173,8 @@ def test_samples_that_interact_pass_the_checker(mesh, split):
     with pytest.warns(GatherWarning, match="batch_norm"):
         losses = on_the_shards(sharded, randn(3, 5, 13))
     assert eg.check(losses, sharded) < 1e-9
+    with pytest.raises(eg.SamplesInteract, match="BatchNorm"):
+        eg.clipped_sum(losses, sharded, 1.0)
 
 
 def test_weight_decay_on_dtensor_parameters(mesh):

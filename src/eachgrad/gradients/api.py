@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from eachgrad.errors import SamplesInteract
 from eachgrad.gradients import arguments
 from eachgrad.gradients.arguments import Parameters
 from eachgrad.gradients.backward import Pass
@@ -67,8 +68,9 @@ def clipped_sum(
     """Scale each sample's gradient down to a norm of at most ``max_norm``, and add them up.
 
     ``keep`` masks the gradients before their norms are taken. A sample whose norm is NaN or inf
-    contributes zero. The bound limits a record's influence only if samples do not interact, which
-    ``PrivateTrainer`` checks and this function does not.
+    contributes zero. The bound limits a record's influence only if samples do not interact. This
+    raises ``SamplesInteract`` where the graph shows that they do, as in training-mode BatchNorm.
+    It does not look for other mixing; ``PrivateTrainer`` does.
 
     >>> w = torch.zeros(2, requires_grad=True)
     >>> clipped_sum(torch.tensor([[3.0, 4.0], [0.5, 0.0]]) @ w, {"w": w}, max_norm=1.0)
@@ -78,6 +80,12 @@ def clipped_sum(
     if keep is not None:  # Before the pass, so that a bad mask does not cost the graph.
         arguments.check_masks(keep, arguments.trainable_parameters(model))
     grads = per_sample(losses, model, retain_graph)
+    if grads._interaction is not None:
+        raise SamplesInteract(
+            f"{grads._interaction} uses statistics of the whole batch, so one sample changes the "
+            "others' gradients, and clipping bounds nothing. Put the layer in eval mode, or use "
+            "GroupNorm, as eachgrad.privacy.replace_batch_norm does."
+        )
     grads = grads if keep is None else grads.masked(keep)
     norms = grads.norms()
     return ClippedSum(grads._last_sum(clipping_weights(norms, bound)), norms)
