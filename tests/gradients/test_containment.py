@@ -69,3 +69,17 @@ def test_a_nan_record_drops_out_of_a_spectral_filter():
     )
     assert spoilt.norms[0].isnan()
     torch.testing.assert_close(spoilt.grads, clean.grads)
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_model_that_loops_over_its_records_keeps_them_apart(poison):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Tanh(), torch.nn.Linear(3, 2))
+    x = torch.randn(3, 4)
+    x[1, 0] = poison
+    spoilt, clean = (
+        eg.clipped_sum(torch.stack(list(map(model, rows))).square().sum(1), model, 0.1)
+        for rows in (x, x[::2])
+    )
+    torch.testing.assert_close(spoilt.norms[::2], clean.norms)
+    moves = torch.cat([(spoilt.grads[name] - grad).flatten() for name, grad in clean.grads.items()])
+    assert moves.norm() <= 0.1 * spoilt.norms[1].isfinite() + 1e-6

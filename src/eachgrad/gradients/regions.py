@@ -56,6 +56,7 @@ class Replay:
 @dataclass
 class Region:
     count: int
+    holds_samples: bool  # If so, one sample's NaN may meet the zeros that silence it.
     targets: dict[str, Edge] = field(default_factory=dict)
     seeds: dict[Edge, Form] = field(default_factory=dict)
     replays: list[Replay] = field(default_factory=list)
@@ -71,7 +72,9 @@ class Region:
         """Whether a weighted sum may go through once: the backward pass is linear, and precise."""
         edges = [(node, k) for node in self.members for k in range(nodes.output_count(node))]
         narrow = any(nodes.metadata(edge).dtype.itemsize < 4 for edge in edges)
-        return not (self.replays or narrow or any(map(nodes.is_custom, self.members)))
+        return not (
+            self.replays or self.holds_samples or narrow or any(map(nodes.is_custom, self.members))
+        )
 
     def tensors(self) -> list[Tensor]:
         held = [grad for replay in self.replays for grad in replay.grads if grad is not None]
@@ -80,7 +83,7 @@ class Region:
     def pieces(self) -> Iterator[tuple[slice, dict[str, Form]]]:
         """Every parameter's dense gradients, for one bounded run of samples after another."""
         values_each = self.size + sum(prod(form.shape) for form in self.seeds.values())
-        batchable = not self.replays and values_each <= _LOOP_ABOVE_VALUES
+        batchable = not (self.replays or self.holds_samples) and values_each <= _LOOP_ABOVE_VALUES
         batchable = batchable and _BATCHABLE.issuperset(map(nodes.operation, self.members))
         for samples in base.chunks(self.count, values_each):
             seeds = {edge: form.select(samples).dense() for edge, form in self.seeds.items()}
@@ -123,7 +126,8 @@ class Region:
 
     def _one_sample(self, sample: int, seeds: Mapping[Edge, Tensor]) -> list[Tensor]:
         grads = self._replay_and_pull(sample, seeds)
-        if not self.replays or self.count == 1 or all(grad.isfinite().all() for grad in grads):
+        is_alone = self.count == 1 or not (self.replays or self.holds_samples)
+        if is_alone or all(grad.isfinite().all() for grad in grads):
             return grads
         # Is the NaN this sample's own? Only then does the result depend on what stands in for it.
         with FiniteInputs(1.0):
@@ -168,7 +172,9 @@ def group_pulled_nodes(plan: Plan) -> dict[Node, Node]:
 
 def find_regions(plan: Plan, forms: Mapping[Edge, Form], replays: Sequence[Replay]) -> list[Region]:
     leaders = group_pulled_nodes(plan)
-    regions: dict[Node, Region] = defaultdict(lambda: Region(plan.count))
+    regions: dict[Node, Region] = defaultdict(
+        lambda: Region(plan.count, plan.ownership.shares_activations)
+    )
     for name, edge in plan.targets.items():
         if edge in plan.pulled:
             regions[leaders[edge[0]]].targets[name] = edge

@@ -27,6 +27,7 @@ class Ownership:
         self.shared: set[Node] = set()
         self.probed_below: set[str] = set()  # The nodes that no derivation covered.
         self.probe_passes = 0
+        self.shares_activations = False  # Whether the shared region may hold samples' values.
         self.interaction: str | None = None  # A node in which one sample affects another.
         self._root, self._graph = root, graph
         self._probed: dict[Edge, Layout | None] = {}
@@ -72,7 +73,9 @@ class Ownership:
         self.probed_below.update(map(nodes.name, unknown or [node for node, _ in arrivals]))
         if edge not in self._probed:
             self._probe_from(position)
-        return self._probed[edge]
+        found = self._probed[edge]
+        self.shares_activations |= found is None or found.owners is not None
+        return found
 
     def _probe_from(self, position: int) -> None:
         graph = self._graph

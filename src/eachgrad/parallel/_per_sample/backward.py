@@ -74,7 +74,9 @@ class _ShardedRegion(Region):
     def can_sum_first(self) -> bool:
         """Collectives are custom Functions, but linear ones."""
         others = [node for node in self.members if not is_collective(node)]
-        return Region(self.count, replays=self.replays, members=others).can_sum_first
+        return Region(
+            self.count, self.holds_samples, replays=self.replays, members=others
+        ).can_sum_first
 
     def pull(self, seeds: Mapping[Edge, Tensor]) -> list[Tensor]:
         spreads = self.spreads
@@ -96,7 +98,9 @@ class _ShardedRegion(Region):
         if is_collective(replay.node):  # It only moves values, so it makes no NaN of a zero.
             return list(replay.run(sample))
         edges = list(dict.fromkeys(replay.edges.values()))
-        alone = Region(self.count, dict(zip(map(str, edges), edges, strict=True)), replays=[replay])
+        alone = Region(
+            self.count, False, dict(zip(map(str, edges), edges, strict=True)), replays=[replay]
+        )
         grads, failure = [], None
         try:
             grads = alone._one_sample(sample, {})
