@@ -19,7 +19,7 @@ lint: $(VENV)/dev
 	$(BIN)/lint-imports
 
 sweep: $(VENV)/dev
-	$(PYTEST) tests/graph/sweep_operators.py
+	$(PYTEST) tests/graph/sweep_operators.py tests/privacy/sweep_marks.py
 
 docs: $(VENV)/dev
 	$(BIN)/mkdocs build --strict

@@ -10,6 +10,11 @@ from tests.zoo import Case, oracle
 from tests.zoo.cases import squared_error
 
 
+def torch_is_as_it_was():
+    modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
+    return not modes and torch._dynamo.eval_frame._stance.stance == "default"
+
+
 def weights(model):
     return parameters_to_vector(model.parameters()).detach().clone()
 

@@ -72,10 +72,10 @@ def test_the_first_format_still_loads():
 def test_neither_key_nor_seed_is_saved(tmp_path):
     secure, path = Run(1, seed=None), tmp_path / "run.pt"
     secure.trainer.save(path)
-    secret = secure.trainer._key._secret
+    secret = secure.trainer._run._key._secret
     assert secret not in path.read_bytes()
     secure.trainer.load(path)
-    assert secure.trainer._key._secret != secret
+    assert secure.trainer._run._key._secret != secret
     Run(1, seed=0x5EC2E7AB).trainer.save(path)
     assert (0x5EC2E7AB).to_bytes(4, "little") not in path.read_bytes()
 

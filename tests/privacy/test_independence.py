@@ -1,6 +1,7 @@
 """Models and losses that mix records are refused before any update. Harmless ones train."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from eachgrad import InvalidArgument, SamplesInteract
+import eachgrad
+from eachgrad import EachgradError, InvalidArgument, SamplesInteract
 from eachgrad.privacy import replace_batch_norm
 from tests.privacy.helpers import assert_state, movement, state_of, trainer_for
 from tests.zoo import CASES, MIXING, Case
@@ -72,7 +74,7 @@ def assert_refused(case, message, trainer=None):
     [
         ("batch_norm_train", r"2\.running_mean \(BatchNorm2d\).*replace_batch_norm"),
         ("minibatch_stddev", r"layer 2 \(MinibatchStddev\)"),
-        ("contrastive_loss", "Look in batch_losses"),
+        ("contrastive_loss", r"mm, at .*mixing\.py:\d+ \(`return -\(first @ second"),
         ("input_batch_mean", r"layer 0 \(SubtractBatchMean\)"),
     ],
 )
@@ -108,7 +110,7 @@ def test_mixing_in_the_backward_pass_alone():
     def scale_gradient(x):
         return x.detach() + (x - x.detach()) * x.detach().std()
 
-    assert_refused(around(Apply(scale_gradient)), "gradient changes")
+    assert_refused(around(Apply(scale_gradient)), r"layer 1 \(Apply\), in std")
 
 
 @pytest.mark.parametrize("options", [{"affine": False}, {"track_running_stats": False}, {}])
@@ -178,6 +180,17 @@ def test_state_outside_buffers():
     def remember(x):
         seen.append(x.detach().mean())
         return x + sum(seen)
+
+    assert_refused(around(Apply(remember)), "in mean")
+
+
+def test_state_outside_tensors():
+    seen = []
+
+    def remember(x):
+        total = sum(seen)
+        seen.append(x.detach()[0, 0].item())
+        return x + total
 
     assert_refused(around(Apply(remember)), "keeps state between batches")
 
@@ -276,17 +289,109 @@ def test_a_change_of_graph_is_checked(mixer):
     assert_refused(case, r"layer 1 \(Apply\)", trainer)
 
 
-def test_the_check_does_not_run_every_step_but_can_be_called():
+def test_records_are_compared_at_doubling_intervals_and_on_request():
     calls = []
     case = around(Apply(lambda x: calls.append(None) or x), first=True)
-    trainer = trainer_for(case, batch_size=8, steps=6, seed=0)
-    trainer.step()
-    calls.clear()
-    trainer.fit(progress=False)
-    assert len(calls) == 5
+    trainer, compared = trainer_for(case, steps=17), []
+    while trainer.steps_left:
+        calls.clear()
+        trainer.step()
+        compared += [trainer.steps_taken] * (len(calls) > 1)
+    assert compared == [1, 2, 4, 8, 16]
     case.model[0].function = MIXERS["maximum"]
     with pytest.raises(SamplesInteract):
         trainer.check()
+
+
+def test_check_says_what_was_established_and_what_was_only_sampled():
+    def guarded(x):
+        assert x.isfinite().all()
+        return x
+
+    plain, branching = (trainer_for(around(layer)).check() for layer in (nn.Tanh(), Apply(guarded)))
+    assert "no record's values reach another record's loss" in plain.established[0]
+    assert ["size, order or padding" in fact for fact in plain.sampled] == [True]
+    assert "assert x.isfinite().all()" in branching.sampled[1]
+    assert str(branching).splitlines()[-1] == f"- {branching.sampled[1]}"
+
+
+@pytest.mark.parametrize("name", ["through_data", "parameter"])
+def test_a_write_is_seen_without_reading_any_value(name):
+    """A write of the same values stands for a device, where comparing them would mean waiting."""
+    case = around(Stateful(lambda layer, x: WRITES[name](layer, 0 * x)))
+    assert_refused(case, r"changes 1\.(memory|gain)")
+
+
+@torch.library.custom_op("eachgrad_tests::fused_rnn", mutates_args=())
+def fused_rnn(x: torch.Tensor, dropout: float) -> torch.Tensor:
+    """Draws inside, under the argument's name in cuDNN's and MPS's LSTM."""
+    return F.dropout(x.cumsum(1), dropout)
+
+
+def test_dropout_inside_a_fused_operator_is_accepted():
+    fused = (torch.ops.aten._cudnn_rnn, torch.ops.aten._lstm_mps)
+    assert all("float dropout," in str(operator.default._schema) for operator in fused)
+    case = around(Apply(lambda x: fused_rnn(x, 0.5)), first=True)
+    assert movement(case.model, trainer_for(case).step).any()
+
+
+def test_trainers_in_two_threads_pass_and_leave_the_generators_alone():
+    def train(case):
+        trainer = trainer_for(case, torch.optim.SGD(case.model.parameters(), lr=0.01), steps=8)
+        trainer.fit(progress=False)
+        return trainer.steps_taken
+
+    cases = [around(HARMLESS["numpy"](), dropout=0.3) for _ in range(2)]
+    torch.manual_seed(1234)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(train, cases, timeout=120)) == [8, 8]
+    assert torch.initial_seed() == 1234
+
+
+@pytest.mark.parametrize("batch_size", [3, 12])
+def test_a_run_in_which_nothing_is_finite_stops_early(batch_size):
+    case = around(nn.Tanh())
+    case.targets.fill_(torch.nan)
+    trainer = trainer_for(case, batch_size=batch_size, steps=1000, noise_multiplier=9.0, seed=0)
+    with pytest.raises(EachgradError, match="all NaN or infinite"):
+        trainer.fit(progress=False)
+    assert trainer.steps_taken <= (0 if batch_size == 12 else 20)
+
+
+def test_the_checks_read_each_record_a_fixed_number_of_times():
+    def rows_run(records):
+        model, rows = nn.Linear(4, 1), []
+        model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+        data = (torch.randn(records, 4),), torch.randn(records, 1)
+        trainer_for(Case(model, *data, squared_error)).step()
+        return len(rows), sum(rows)
+
+    (passes, _), (large_passes, large_rows) = rows_run(80), rows_run(8192)
+    assert large_passes == passes
+    assert large_rows <= 4 * 8192 + 10
+
+
+def test_a_compiled_model_is_followed_and_still_compiles_afterwards():
+    graphs, case = [], around(Apply(lambda x: x / x.abs().max()))
+    case.model.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
+    assert_refused(case, "in max")
+    case.model(*case.inputs)
+    torch.compiler.reset()
+    assert len(graphs) == 1
+
+
+def test_the_tuned_group_norm_runs_and_is_followed():
+    def losses(mixer):
+        norm, seen = eachgrad.nn.GroupNorm(2, 4, activation="silu"), []
+        model = nn.Sequential(nn.Conv1d(1, 4, 1), norm, Apply(mixer))
+        norm.register_forward_hook(lambda *call: seen.append(type(call[2].grad_fn).__name__))
+        data = (torch.randn(4, 1, 20_000),), torch.randn(4, 4, 20_000)
+        trainer_for(Case(model, *data, squared_error)).step()
+        return seen
+
+    assert losses(torch.tanh)[0] == "TunedGroupNormBackward"
+    with pytest.raises(SamplesInteract, match="in mean"):
+        losses(lambda x: x + 1e-9 * x.mean(0))
 
 
 def test_replacing_batch_norm_makes_a_model_trainable():

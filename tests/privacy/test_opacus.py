@@ -178,15 +178,17 @@ def test_each_step_needs_a_fresh_batch_from_the_loader():
 def test_a_loop_that_reads_ahead_still_clips_each_record_alone():
     case = small_case()
     dataset = TensorDataset(*case.inputs, case.targets)
-    loop = Loop(case, loader=DataLoader(dataset, 2, generator=torch.Generator().manual_seed(0)))
+    loop = Loop(
+        case, loader=DataLoader(dataset, 2), noise_generator=torch.Generator().manual_seed(0)
+    )
     loop.optimizer.param_groups[0]["lr"] = 0
     batches = list(loop.loader)
     assert {1, 2} <= {len(x) for x, _ in batches[1:]}
-    for x, y in filter(lambda batch: len(batch[0]), batches):
-        loop.epoch([(x, y)])
+    for x, y in batches:
+        loop.epoch([(x, y)], lambda batch: F.mse_loss(loop.model(batch[0]), batch[1]))
         released = nn.utils.parameters_to_vector(p.grad for p in case.model.parameters())
         alone = dataclasses.replace(small_case(), inputs=(x,), targets=y)
-        assert_close(2 * released, expected_sum(alone))
+        assert_close(2 * released, expected_sum(alone) if len(x) else 0 * released)
 
 
 def test_a_grad_scaler_is_refused():
@@ -216,8 +218,7 @@ def test_empty_batches_of_dicts_are_counted_steps_of_noise(options):
     case.model.register_forward_pre_hook(lambda _, args: args[0].view(len(args[0]), -1))
     case.model = nn.Sequential(case.model)
     records = StackDataset(x=case.inputs[0], y=case.targets, name=["text"] * 12)
-    loader = DataLoader(records, generator=torch.Generator().manual_seed(0))
-    loop = Loop(case, loader=loader, noise_multiplier=1.0, **options)
+    loop = Loop(case, loader=DataLoader(records), noise_multiplier=1.0, **options)
 
     def loss(batch):
         sizes.append(len(batch["name"]))
@@ -338,7 +339,7 @@ def test_a_write_to_a_buffer_is_undone_and_refused():
     case = small_case()
     case.model.register_buffer("total", torch.zeros(()))
     case.model[0].register_forward_pre_hook(lambda _, x: case.model.total.add_(x[0].sum()) * x[0])
-    with pytest.raises(SamplesInteract, match="writes to total"):
+    with pytest.raises(SamplesInteract, match="changes total"):
         Loop(case).epoch()
     assert case.model.total == 0
 
@@ -352,6 +353,6 @@ def test_copies_are_plain_models_and_kept_losses_hold_no_activations():
     )
     loop.epoch(loss=lambda batch: kept.append(loop.loss(batch)) or kept[-1])
     loop.loss(next(iter(loop.loader)))
-    assert [activation() for activation in activations] == [None, None]
+    assert {activation() for activation in activations} == {None}
     assert "_module.0.weight" in loop.model.state_dict()
     assert loop.model.to_standard_module() is loop.case.model

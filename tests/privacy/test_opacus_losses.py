@@ -1,7 +1,6 @@
 """Means whose divisor follows the batch, in the user's loop and inside the model."""
 
-import copy
-import io
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from eachgrad import EachgradError, SamplesInteract
+from eachgrad import SamplesInteract
 from eachgrad.compat.opacus import BatchMemoryManager
 from tests.privacy.helpers import clipped, movement, small_case, weights
 from tests.privacy.opacus_loop import Loop, expected_sum
@@ -49,28 +48,66 @@ def each_alone(case, loss):
     return clipped(torch.stack([parameters_to_vector(row) for row in rows]), 1.0).sum(0)
 
 
+# Whether labels are ignored; the loss; and a record's own loss, if it is another function.
 SHARED = {
-    "ignored": (True, flat),
-    "classes_second": (True, lambda out, y: nn.CrossEntropyLoss()(out.mT, y)),
-    "smoothed_and_scaled": (True, lambda out, y: 0.3 * flat(out, y, label_smoothing=0.1) + 1),
-    "nll": (True, lambda out, y: F.nll_loss(out.log_softmax(2).flatten(0, 1), y.flatten())),
-    "picked": (True, lambda out, y: F.cross_entropy(out[y >= 0][1:], y[y >= 0][1:])),
-    "checkpointed": (True, lambda out, y: checkpoint(flat, out, y, use_reentrant=False)),
-    "weighted": (False, lambda out, y: flat(out, y, weight=WEIGHT)),
-    "weighted_one_label": (False, lambda out, y: F.cross_entropy(out[:, 0], y[:, 0], WEIGHT)),
+    "ignored": (True, flat, None),
+    "classes_second": (True, lambda out, y: nn.CrossEntropyLoss()(out.mT, y), None),
+    "smoothed": (True, lambda out, y: 0.3 * flat(out, y, label_smoothing=0.1) + 1, None),
+    "nll": (True, lambda out, y: F.nll_loss(out.log_softmax(2).flatten(0, 1), y.flatten()), None),
+    "picked": (True, lambda out, y: F.cross_entropy(out[y >= 0], y[y >= 0]), None),
+    "checkpointed": (True, lambda out, y: checkpoint(flat, out, y, use_reentrant=False), None),
+    "weighted": (False, partial(flat, weight=WEIGHT), partial(own_mean, weight=WEIGHT)),
+    "weighted_one_label": (
+        False,
+        lambda out, y: F.cross_entropy(out[:, 0], y[:, 0], WEIGHT),
+        lambda out, y: own_mean(out[:, 0], y[:, 0], weight=WEIGHT),
+    ),
 }
 
 
 @pytest.mark.parametrize("name", SHARED)
-def test_a_divisor_that_follows_the_batch_is_refused_unless_there_is_no_noise(name):
-    padded, loss = SHARED[name]
-    loop = Loop(tagging(padded), noise_multiplier=1.0)
-    with pytest.raises(SamplesInteract, match='reduction="none"'):
-        loop.epoch(loss=lambda b: loss(loop.model(b[0]), b[1]))
+def test_a_mean_cross_entropy_is_divided_by_each_records_labels_and_keeps_its_value(name):
+    padded, loss, alone = SHARED[name]
+    loop, values = Loop(tagging(padded), noise_multiplier=FAINT), []
+    moved = loop.moved(loss=lambda b: values.append(loss(loop.model(b[0]), b[1])) or values[0])
+    case = tagging(padded)
+    assert_close(moved, each_alone(case, alone or loss))
+    assert_close(values[0], loss(case.model(*case.inputs), case.targets))
+
+
+def token_losses(out, y):
+    return F.cross_entropy(out.mT, y, reduction="none")
+
+
+BATCH_TOTALS = {
+    "masked_mean": lambda out, y: (token_losses(out, y) * (y >= 0)).sum() / (y >= 0).sum(),
+    "token_count": lambda out, y: flat(out, y, reduction="sum") / y.ne(-100).sum(),
+    "count_as_a_number": lambda out, y: flat(out, y, reduction="sum") / y.ne(-100).sum().item(),
+    "selected_mean": lambda out, y: token_losses(out, y)[y >= 0].mean(),
+    "multiplied_back": lambda out, y: flat(out, y) * (y >= 0).sum() / len(y),
+    "sum_for_a_mean": lambda out, y: token_losses(out, y).sum(),
+    "expected_batch_size": lambda out, y: token_losses(out, y).sum() / RECORDS,
+    "root_of_the_mean": lambda out, y: token_losses(out, y).mean().sqrt(),
+}
+
+
+@pytest.mark.parametrize("name", BATCH_TOTALS)
+def test_any_other_divisor_that_follows_the_batch_is_refused(name):
+    loop = Loop(tagging(), noise_multiplier=1.0)
+    with pytest.raises(SamplesInteract):
+        loop.epoch(loss=lambda b: BATCH_TOTALS[name](loop.model(b[0]), b[1]))
     assert torch.equal(weights(loop.model), weights(tagging().model))
     assert len(loop.engine.accountant) == 0
-    loop.optimizer.noise_multiplier = 0.0
-    assert loop.moved(loss=lambda b: loss(loop.model(b[0]), b[1])).any()
+
+
+def test_ghost_modes_criterion_takes_ignored_labels():
+    loop = Loop(tagging(), grad_sample_mode="ghost", noise_multiplier=FAINT)
+
+    def loss(batch):
+        out = loop.model(batch[0])
+        return loop.criterion[0](out.view(-1, 3), batch[1].view(-1), shape=out.shape)
+
+    assert_close(loop.moved(loss=loss), each_alone(tagging(), flat))
 
 
 def by_record(out, y):
@@ -95,7 +132,6 @@ INDEPENDENT = {
     "remedy": (True, by_record),
     "only_logged": (True, only_logged),
     "loop_over_records": (True, lambda out, y: sum(map(F.cross_entropy, out, y)) / len(y)),
-    "multiplied_back": (True, lambda out, y: flat(out, y) * (y >= 0).sum() / len(y)),
 }
 
 
@@ -136,6 +172,7 @@ ARRANGED = {
     "sequence_first": lambda out, y, **o: flat(out.transpose(0, 1), y.T, **o),
     "classes_second": lambda out, y, **o: F.cross_entropy(out.mT, y, **o),
     "records_last": lambda out, y, **o: F.cross_entropy(out.permute(1, 2, 0), y.T, **o),
+    "halves": lambda out, y, **o: flat(torch.cat(out.chunk(2, 1)), torch.cat(y.chunk(2, 1)), **o),
     "opaque": lambda out, y, **o: flat(Opaque.apply(out.transpose(0, 1)), y.T, **o),
 }
 
@@ -148,14 +185,6 @@ def test_the_models_own_mean_is_divided_by_each_records_labels(name, options, pi
     assert_close(moved, each_alone(tagging(), lambda out, y: own_mean(out, y, **options)))
 
 
-def test_the_models_own_mean_is_refused_if_its_labels_are_in_no_known_order():
-    def halves(tensor):
-        return torch.cat(tensor.chunk(2, 1))
-
-    with pytest.raises(EachgradError, match="do not divide among the records"):
-        moved_by_own_loss(lambda out, y: flat(halves(out), halves(y)))
-
-
 def test_asking_for_the_inputs_gradient_adds_nothing_to_the_step():
     loop = Loop()
     x, y = next(iter(loop.loader))
@@ -164,20 +193,6 @@ def test_asking_for_the_inputs_gradient_adds_nothing_to_the_step():
     torch.autograd.grad(loss, x, retain_graph=True)
     loss.backward()
     assert_close(movement(loop.model, loop.optimizer.step), expected_sum(small_case()))
-
-
-def test_outputs_print_save_and_mix_as_plain_tensors_do():
-    class Tagged(torch.Tensor):
-        pass
-
-    loop, file = Loop(), io.BytesIO()
-    out = loop.model(loop.case.inputs[0])
-    assert repr(out).startswith("tensor(")
-    assert type(out.sum()) is type(out.detach()) is type(copy.copy(out)) is torch.Tensor
-    assert type(out + torch.ones(2).as_subclass(Tagged)) is Tagged
-    torch.save(out, file)
-    file.seek(0)
-    assert_close(torch.load(file, weights_only=True), out)
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])

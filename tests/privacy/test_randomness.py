@@ -13,8 +13,8 @@ from eachgrad.kernels import tuned_kernels
 from eachgrad.kernels.gaussian import add_gaussian, words_needed
 from eachgrad.kernels.jobs import run_each
 from eachgrad.kernels.switch import forced_lanes
-from eachgrad.privacy.keystream import Key, Purpose
-from eachgrad.privacy.noise import noisy_mean
+from eachgrad.privacy.mechanism.keystream import Key, Purpose
+from eachgrad.privacy.mechanism.noise import noisy_mean
 
 
 def stream(step=0):
@@ -35,6 +35,13 @@ def test_the_stream_is_aes_in_counter_mode():
     words = Key(bytes(16)).stream(Purpose.NOISE, 0).words(8)
     expected = "66e94bd4ef8a2c3b884cfa59ca342b2e58e2fccefa7e3061367f1d57a4e7455a"
     assert words.tobytes().hex() == expected
+
+
+def test_a_cipher_that_is_used_again_gives_each_part_its_own_words():
+    source = stream()
+    for number, count in [(3, 5), (0, 1001), (3, 8)]:
+        words = source.fill_from_part(number, np.empty(count, np.uint32))
+        assert np.array_equal(words, stream().part(number).words(count))
 
 
 def test_streams_share_no_block():

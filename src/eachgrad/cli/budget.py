@@ -57,7 +57,7 @@ def add_commands(commands: Any) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     # Here, so that the other commands work without the privacy extra.
-    from eachgrad.privacy.plan import Budget
+    from eachgrad.privacy.budget import Budget
     from eachgrad.privacy.progress import rounded_up
 
     with warnings.catch_warnings(record=True) as caught:
@@ -73,7 +73,7 @@ def _run(arguments: argparse.Namespace) -> None:
         )
     for warning in caught:
         print(f"eachgrad: warning: {warning.message}", file=sys.stderr)
-    epsilon = budget.epsilon(budget.steps)
+    epsilon = budget.epsilon()
     facts = {
         "epsilon": epsilon if math.isfinite(epsilon) else None,
         "delta": budget.delta,

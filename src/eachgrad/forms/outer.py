@@ -1,6 +1,6 @@
 """Sums of outer products: the per-sample gradients of a matrix product's weight."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -55,6 +55,8 @@ class Outer(Form):
         return "outer products", "product of norms" if self.positions == 1 else kernel
 
     def squared_norms(self, keep: Tensor | None) -> Tensor:
+        if keep is None and self._is_rank_one:
+            return gram.squared_norms(self.left, self.right)
         if keep is None and self._gram_is_cheaper:
             values_each = self.left[0].numel() // self.left.shape[-1] * self.positions
             parts = [
@@ -101,5 +103,5 @@ class Outer(Form):
 
     def _with_smaller_side(self, change: PerSampleMap) -> "Outer":
         if self.left.shape[-1] <= self.right.shape[-1]:
-            return replace(self, left=change(self.left))
-        return replace(self, right=change(self.right))
+            return Outer(change(self.left), self.right, self.gradient)
+        return Outer(self.left, change(self.right), self.gradient)

@@ -109,6 +109,11 @@ def is_packed(node: Node, attribute: str) -> bool:
     return getattr(node, f"_raw_saved_{attribute}").unpack_hook is not None
 
 
+def is_packing() -> bool:
+    """Whether tensors saved now would go to a hook, as they do in a checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_plain, value))

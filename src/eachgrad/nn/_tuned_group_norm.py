@@ -17,6 +17,13 @@ from eachgrad.rules import sample_dims
 # On smaller inputs the calls from Python cost more than the kernels save.
 FEWEST_VALUES = 200_000
 
+# As an operator, the kernel is seen by the privacy checks, which follow records through each one.
+_OPERATORS = torch.library.Library("eachgrad", "FRAGMENT")
+_OPERATORS.define(
+    "tuned_group_norm(Tensor x, Tensor weight, Tensor bias, int groups, float eps, str? activation)"
+    " -> (Tensor, Tensor)"
+)
+
 
 def is_eligible(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
     if torch.compiler.is_compiling():  # before any size is compared, which would add a guard
@@ -60,7 +67,8 @@ class TunedGroupNorm(torch.autograd.Function):
         eps: float,
         activation: str | None,
     ) -> Tensor:
-        output, statistics = _kernels().forward(x, weight, bias, groups, eps, activation)
+        arguments = x, weight, bias, groups, eps, activation
+        output, statistics = torch.ops.eachgrad.tuned_group_norm.default(*arguments)
         ctx.save_for_backward(x, weight, bias, statistics)
         ctx.groups, ctx.eps, ctx.activation = groups, eps, activation
         return output  # type: ignore[no-any-return]
@@ -87,6 +95,9 @@ def _sample_dims(ctx: Any, dim: int) -> tuple[int, ...] | None:
 def _kernels() -> ModuleType:
     """Imported on first use, because it loads Numba."""
     return import_module("eachgrad.kernels.group_norm")
+
+
+_OPERATORS.impl("tuned_group_norm", lambda *arguments: _kernels().forward(*arguments), "CPU")
 
 
 def _can_run(data: list[Tensor], parameters: list[Tensor]) -> bool:

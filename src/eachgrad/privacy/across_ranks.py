@@ -25,8 +25,8 @@ from eachgrad.parallel._shard import sharded_across
 from eachgrad.parallel._state import whole_states
 from eachgrad.privacy import checkpoint
 from eachgrad.privacy.batches import Records
-from eachgrad.privacy.model_randomness import seeded
-from eachgrad.privacy.noise import zero_sum
+from eachgrad.privacy.mechanism.noise import zero_sum
+from eachgrad.privacy.randomness import seeded
 from eachgrad.privacy.team import AddNoise, Team, Tensors
 
 
@@ -118,6 +118,15 @@ class RankTeam(Team):
                 wrapper.forward = wrapper.module.__call__  # type: ignore[method-assign]
                 stack.callback(delattr, wrapper, "forward")
             return gathered(batch_losses(batch))
+
+    def anywhere(self, *facts: bool) -> list[bool]:
+        if self._shards is None:
+            return list(facts)
+        counts = self._shards.combined(torch.tensor(facts, device=self._shards.mesh.device_type))
+        return [bool(count) for count in counts.tolist()]
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return gathered(tensor)
 
     def total(self, own_sum: Callable[[], Tensors], parameters: Tensors) -> Tensors:
         """One all-reduce carries the sums, and word of any rank's error."""

@@ -1,6 +1,6 @@
 """Fetching records and collating them into batches."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,9 +17,8 @@ from torch.utils.data import (
 )
 
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy.model_randomness import seeded
-
-Collate = Callable[[list[Any]], Any]
+from eachgrad.privacy.checks.collation import Collate, Collated, Record, collated, stacked
+from eachgrad.privacy.randomness import seeded
 
 
 class Request(NamedTuple):
@@ -51,6 +50,10 @@ def dataset_size(dataset: Any) -> int:
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """Move the tensors in nested containers, and any other object that has ``to``."""
+    if type(batch) is list:  # The usual batch, for which tree_map takes longer than the move.
+        return [to_device(part, device) for part in batch]
+    if isinstance(batch, Tensor):
+        return batch.to(device)
     return tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, batch)
 
 
@@ -62,20 +65,20 @@ class Records(Dataset[Any]):
     collate_fn: Collate | None
     views: int
 
-    def read(self, index: int) -> list[Any]:
+    def read(self, index: int) -> Record:
         """Each read of a dataset with a random transform is another view of the record."""
         return [self.dataset[index] for _ in range(self.views)]
 
-    def collate(self, records: Sequence[list[Any]]) -> Any:
-        return (self.collate_fn or default_collate)([view for views in records for view in views])
-
-    def __getitem__(self, request: Request) -> Any:
-        if self.collate_fn is None:
-            batch = _gather(self.dataset, request.indices.repeat_interleave(self.views))
+    def batch(self, indices: Tensor, seed: int | None = None) -> Collated:
+        if self.collate_fn in (None, default_collate):
+            batch = _gather(self.dataset, indices.repeat_interleave(self.views))
             if batch is not None:
-                return batch
-        with seeded(request.seed):
-            return self.collate([self.read(index) for index in request.indices.tolist()])
+                return stacked(batch, len(indices), self.views)
+        with seeded(seed):
+            return collated(self.collate_fn, list(map(self.read, indices.tolist())), self.views)
+
+    def __getitem__(self, request: Request) -> Collated:
+        return self.batch(*request)
 
 
 def _gather(dataset: Any, indices: Tensor) -> Any:
@@ -100,17 +103,20 @@ class Batches:
         self._next_step: int | None = None
 
     def fetch(
-        self, requests: Callable[[int], list[Request]], step: int, end: int
-    ) -> Iterator[tuple[Tensor, Any]]:
-        """Yield the indices and the batch of each of ``requests(step)``; steps stop at ``end``."""
+        self, own: list[Request], requests: Callable[[int], list[Request]], step: int, end: int
+    ) -> Iterator[tuple[Tensor, Collated]]:
+        """Yield the indices and the batch of each of this step's ``own`` requests.
+
+        Workers go on to the ``requests`` of later steps, which stop at ``end``.
+        """
         if not self._workers:
-            for request in requests(step):
+            for request in own:
                 yield request.indices, self._records[request]
             return
         if self._prefetched is None or self._next_step != step:
             self._prefetched = self._start(r for s in range(step, end) for r in requests(s))
         self._next_step = None  # If this step is abandoned halfway, the workers start again.
-        for request in requests(step):
+        for request in own:
             yield request.indices, next(self._prefetched)
         self._next_step = step + 1
         if self._next_step == end:

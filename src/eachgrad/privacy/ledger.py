@@ -1,27 +1,66 @@
-"""The count of steps that have been charged to the privacy budget."""
+"""The steps that have been charged to the privacy budget."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from eachgrad.privacy import arguments
+from eachgrad.privacy.accounting import Phase, composed_epsilon
 
 
 class Ledger:
-    """Steps by the trainer that took them, so that merging two histories counts each step once.
+    """Steps by the run that took them, so that merging two histories counts each step once.
 
     Loading an earlier checkpoint of this run forgets nothing. Loading another run's checkpoint
     adds its steps to those taken here, since both have been released.
     """
 
-    def __init__(self, own: str | None = None) -> None:
-        self.entries: dict[str, int] = {}
+    def __init__(self, own: str | None = None, renyi: bool = False) -> None:
         self._own = own or uuid.uuid4().hex  # The ranks of one run share it.
+        self._renyi = renyi
+        self._runs: dict[str, list[Phase]] = {}
 
     @property
-    def total(self) -> int:
-        return sum(self.entries.values())
+    def history(self) -> list[Phase]:
+        return [phase for run in self._runs.values() for phase in run]
 
-    def charge(self) -> None:
-        self.entries[self._own] = self.entries.get(self._own, 0) + 1
+    @property
+    def steps(self) -> int:
+        return _steps(self.history)
 
-    def merge(self, entries: Mapping[str, int]) -> None:
-        for trainer, steps in entries.items():
-            self.entries[trainer] = max(steps, self.entries.get(trainer, 0))
+    def charge(self, event: Phase) -> None:
+        run = self._runs.setdefault(self._own, [])
+        if run and run[-1]._replace(steps=event.steps) == event:
+            event = event._replace(steps=event.steps + run.pop().steps)
+        run.append(event)
+
+    def epsilon(self, delta: float, planned: Iterable[Phase] = ()) -> float:
+        """An upper bound on the ε of the steps so far, and of any that are ``planned``."""
+        alike: dict[Phase, int] = {}  # So that a run ends at the same ε, however often it resumed.
+        for phase in (*self.history, *planned):
+            kind = phase._replace(steps=0)
+            alike[kind] = alike.get(kind, 0) + phase.steps
+        phases = [kind._replace(steps=steps) for kind, steps in alike.items()]
+        return composed_epsilon(phases, delta, renyi=self._renyi)
+
+    def entries(self) -> dict[str, list[tuple[Any, ...]]]:
+        """Each run's (noise multiplier, sample rate, steps), as plain data."""
+        return {name: [tuple(phase) for phase in run] for name, run in self._runs.items()}
+
+    def merge(self, entries: Mapping[str, Sequence[Sequence[Any]]]) -> None:
+        """Add the steps that this ledger has not seen. Bad entries change nothing."""
+        checked = {name: [_phase(*phase) for phase in run] for name, run in entries.items()}
+        for name, run in checked.items():
+            self._runs[name] = max(self._runs.get(name, []), run, key=_steps)
+
+
+def _steps(phases: Iterable[Phase]) -> int:
+    return sum(phase.steps for phase in phases)
+
+
+def _phase(noise_multiplier: object, sample_rate: object, steps: object) -> Phase:
+    return Phase(
+        arguments.not_negative("noise_multiplier", noise_multiplier),
+        arguments.sample_rate(sample_rate),
+        arguments.count("steps", steps, least=0),
+    )

@@ -9,6 +9,7 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from eachgrad.errors import InvalidArgument
+from eachgrad.privacy.mechanism import Clipper
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -16,7 +17,7 @@ def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
         yield from group["params"]
 
 
-def held_parameters(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
+def _held_parameters(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
     """The model's parameters that the optimiser holds, frozen or not. It may hold no others."""
     held = {id(parameter): parameter for parameter in parameters_of(optimizer)}
     named: dict[str, Tensor] = {
@@ -39,12 +40,17 @@ def held_parameters(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]
     return named
 
 
-def trainable(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    found = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+def trained_parameters(
+    model: nn.Module, optimizer: Optimizer, clipper: Clipper | None = None
+) -> dict[str, Tensor]:
+    held = _held_parameters(model, optimizer)
+    found = {name: parameter for name, parameter in held.items() if parameter.requires_grad}
     if not found:
         raise InvalidArgument(
             "The optimiser holds no trainable parameter. Set requires_grad=True on those to train."
         )
+    if clipper is not None:
+        clipper.check_names(found, held)
     return found
 
 

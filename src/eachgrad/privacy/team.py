@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from eachgrad.errors import InvalidArgument
+from eachgrad.errors import InvalidArgument, SamplesInteract
 from eachgrad.privacy.batches import Records
 
 Tensors = dict[str, Tensor]
@@ -42,6 +42,21 @@ class Team:
 
     def losses(self, batch_losses: Callable[[Any], Tensor], batch: Any) -> Tensor:
         return batch_losses(batch)
+
+    def anywhere(self, *facts: bool) -> list[bool]:
+        """Whether each fact holds in any of the processes that share a model, and so its passes."""
+        return list(facts)
+
+    def raise_anywhere(self, error: Exception | None) -> None:
+        (has_failed,) = self.anywhere(error is not None)
+        if has_failed:
+            raise error or SamplesInteract(
+                "Records interact in another rank's part of the model, and that rank's error says "
+                "where. No rank has made an update or spent any budget."
+            )
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor
 
     def total(self, own_sum: Callable[[], Tensors], parameters: Tensors) -> Tensors:
         return own_sum()

@@ -1,8 +1,11 @@
 """DP-SGD (Abadi et al., 2016) with random sparsification (Zhu and Blaschko, 2023)."""
 
+import math
 import os
-from collections.abc import Callable, Mapping
-from functools import partial
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,23 +14,22 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
-from eachgrad.errors import EachgradError, InvalidArgument, NotSeparable
-from eachgrad.gradients import per_sample
-from eachgrad.gradients.result import accumulate
+from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.privacy import arguments, dependencies, optimizers
-from eachgrad.privacy.batches import Batches, Collate, Records, Request, dataset_size, to_device
-from eachgrad.privacy.clipping import Clipping
-from eachgrad.privacy.guard import Guard, Watch
-from eachgrad.privacy.keystream import Key, Purpose, Stream
+from eachgrad.privacy.batches import Batches, Records, Request, dataset_size, to_device
+from eachgrad.privacy.budget import Budget
+from eachgrad.privacy.checks import refusals
+from eachgrad.privacy.checks.collation import Collate
+from eachgrad.privacy.checks.policy import Findings
+from eachgrad.privacy.checks.trials import GROUP
 from eachgrad.privacy.ledger import Ledger
-from eachgrad.privacy.model_randomness import seeded
-from eachgrad.privacy.noise import noisy_mean
-from eachgrad.privacy.plan import Budget, Plan
+from eachgrad.privacy.mechanism import Clipper, GaussianNoise, Mechanism, PoissonSampler, Sparsifier
+from eachgrad.privacy.mechanism.keystream import Purpose
 from eachgrad.privacy.progress import run_with_bar
-from eachgrad.privacy.run_state import RunState
-from eachgrad.privacy.team import join
-
-Tensors = dict[str, Tensor]
+from eachgrad.privacy.randomness import seeded
+from eachgrad.privacy.run import Run, Step
+from eachgrad.privacy.team import Team, join
+from eachgrad.privacy.trainer_checkpoint import TrainerCheckpoint
 
 
 class PrivateTrainer:
@@ -117,16 +119,13 @@ class PrivateTrainer:
             callback=callback, non_private_callback=non_private_callback, collate_fn=collate_fn
         )
         optimizers.check_optimizer(optimizer, scheduler)
-        self._team = join(model, distributed)
-        model = self._team.model
-        self._model, self._optimizer, self._batch_losses = model, optimizer, batch_losses
-        self._scheduler, self._average = scheduler, average
-        self._callback, self._non_private_callback = callback, non_private_callback
+        self._team = team = join(model, distributed)
+        self._scheduler, self._average, self._callback = scheduler, average, callback
         self._micro_batch = arguments.optional_count("micro_batch", micro_batch)
         self._seed = arguments.optional_count("seed", seed, least=0)
         workers = arguments.count("num_workers", num_workers, least=0)
-        rule = Clipping.create(clipping, self._team.own_names(max_norm))
-        budget = Budget.create(
+        clipper = Clipper.create(clipping, team.own_names(max_norm))
+        self._budget = budget = Budget.create(
             dataset_size=dataset_size(dataset),
             batch_size=batch_size,
             delta=delta,
@@ -135,59 +134,68 @@ class PrivateTrainer:
             epsilon=epsilon,
             noise_multiplier=noise_multiplier,
         )
-        self._plan = Plan.create(budget, rule, sparsity, mask_every, views)
-        self._records = Records(dataset, collate_fn, self._plan.views)
-        self._find_parameters()
-
-        parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "average": average}
-        present: dict[str, Any] = {name: part for name, part in parts.items() if part is not None}
-        self._team.start((self._plan.settings(), seed, micro_batch), self._records, present)
-        ledger = Ledger(self._team.random_bytes(16).hex())
-        self._state = RunState(self._plan.settings(), present, ledger)
-        self._key = Key.create(self._seed, self._team.random_bytes)
-        self._batches = Batches(self._records, workers)
-        # A Poisson batch can be larger than batch_size, so even 1 is checked in company.
-        largest = min(max(budget.batch_size, 4), self._micro_batch or budget.dataset_size)
-        self._guard = Guard(model, self._records, self._record_losses, largest)
+        if mask_every is None:
+            mask_every = math.ceil(budget.dataset_size / budget.batch_size)
+        mechanism = Mechanism(
+            PoissonSampler(budget.dataset_size, budget.sample_rate),
+            clipper,
+            GaussianNoise(budget.noise_multiplier),
+            budget.batch_size,
+            Sparsifier.create(sparsity, mask_every, budget.steps),
+        )
+        records = Records(dataset, collate_fn, arguments.count("views", views))
+        optimizers.trained_parameters(team.model, optimizer, clipper)
+        parts = {
+            "model": team.model,
+            "optimizer": optimizer,
+            "scheduler": scheduler,
+            "average": average,
+        }
+        self._checkpoint = TrainerCheckpoint(budget, mechanism, records.views, parts)
+        team.start((self._checkpoint.settings, seed, micro_batch), records, self._checkpoint.parts)
+        ledger = Ledger(team.random_bytes(16).hex())
+        self._run = Run(mechanism, optimizer, records, team, ledger, self._seed)
+        self._run.on_clipped = non_private_callback
+        self._batches, self._batch_losses = Batches(records, workers), batch_losses
 
     @property
     def noise_multiplier(self) -> float:
         """The noise's deviation over the clipping bound."""
-        return self._plan.budget.noise_multiplier
+        return self._budget.noise_multiplier
 
     @property
     def delta(self) -> float:
         """The δ at which ``epsilon`` reports."""
-        return self._plan.budget.delta
+        return self._budget.delta
 
     @property
     def sample_rate(self) -> float:
         """The probability that a step takes a given record."""
-        return self._plan.budget.sample_rate
+        return self._budget.sample_rate
 
     @property
     def steps(self) -> int:
         """The planned number of steps."""
-        return self._plan.budget.steps
+        return self._budget.steps
 
     @property
     def steps_taken(self) -> int:
         """The number of updates behind the present weights."""
-        return self._state.steps_taken
+        return self._run.steps_taken
 
     @property
     def steps_left(self) -> int:
         """The steps that the budget still allows. Steps undone by ``load`` stay spent."""
-        return max(0, self.steps - self._state.ledger.total)
+        return max(0, self.steps - self._run.ledger.steps)
 
     def epsilon(self, delta: float | None = None) -> float:
         """Return an upper bound on the ε spent so far, at the trainer's δ or another."""
-        return self._plan.budget.epsilon(self._state.ledger.total, delta)
+        return self._run.ledger.epsilon(self.delta if delta is None else delta)
 
     def fit(self, *, progress: bool = True) -> None:
         """Take the remaining steps, with a progress bar on standard error if ``progress``."""
         if progress and self._team.is_first:
-            run_with_bar(self.step, lambda: self._state.ledger.total, self.steps, self.epsilon)
+            run_with_bar(self.step, lambda: self._run.ledger.steps, self.steps, self.epsilon)
         while self.steps_left:
             self.step()
 
@@ -201,143 +209,102 @@ class PrivateTrainer:
                 f"All {self.steps} planned steps are spent, and another would exceed the privacy "
                 "budget. Plan more steps or epochs when you build the trainer."
             )
-        parameters = self._find_parameters()
-        # Numbered by steps charged, not steps taken, so a rollback never meets the same noise.
-        number = self._state.ledger.total
-        keep = self._draw_mask(parameters, number)
-        sums = self._team.total(lambda: self._clipped_sum(parameters, keep, number), parameters)
-        self._update(parameters, self._add_noise(sums, parameters, keep, number))
+        step = self._run.begin()
+        step.sums = self._team.total(lambda: self._own_sums(step), step.parameters)
+        self._run.release(step)
+        optimizers.step(self._run.optimizer)
+        if self._scheduler is not None:
+            self._scheduler.step()
+        if self._average is not None:
+            self._average.update_parameters(self._run.model)
+        if self._callback is not None:
+            self._callback(self)
 
-    def check(self) -> None:
-        """Run the independence check now. It costs no privacy budget.
+    def check(self) -> Findings:
+        """Run the independence check now, on a batch of the usual size, and say what it found.
 
-        ``step`` runs it when needed, but cannot see every change: call this after altering what
-        ``batch_losses`` or ``collate_fn`` does.
+        ``step`` checks by itself, so this is for a report or an early answer. It costs no budget.
         """
-        self._guard.check(self._find_parameters(), self._check_seed(self._state.ledger.total))
+        run, size = self._run, self._budget.dataset_size
+        step = Step(run.mechanism, run.parameters())
+        program = self._program(step.parameters)
+        count = min(max(self._budget.batch_size, GROUP), program.most_records, size)
+        with seeded(run.stream(Purpose.CHECK).seed(), program.device):
+            indices = torch.tensor(random.sample(range(size), count))
+            return run.rehearse(step, indices, program, always=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint, whole or not at all. It is as private as the model."""
-        with self._team.whole_states(self._state.parts):
-            self._state.save(path)
+        with self._team.whole_states(self._checkpoint.parts):
+            self._checkpoint.save(path, self._run)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Resume from a checkpoint with the same settings. ε never falls."""
         self._team.check_same_checkpoint(path)
-        with self._team.whole_states(self._state.parts):
-            self._state.load(path, dict(self._model.named_parameters()))
-        self._key = Key.create(self._seed, self._team.random_bytes)
+        with self._team.whole_states(self._checkpoint.parts):
+            self._checkpoint.load(path, self._run)
+        self._run.renew_key()
         self._batches.stop()
 
-    def _find_parameters(self) -> Tensors:
-        """The parameters to train now: users freeze layers and add groups between steps."""
-        if len(self._records.dataset) != self._plan.budget.dataset_size:
-            raise EachgradError(
-                f"The dataset had {self._plan.budget.dataset_size} records and now has "
-                f"{len(self._records.dataset)}. Keep it fixed for the whole run."
-            )
-        held = optimizers.held_parameters(self._model, self._optimizer)
-        parameters = optimizers.trainable(held)
-        self._plan.clipping.check_names(parameters, held)
-        self._device = next(iter(parameters.values())).device
-        return parameters
-
-    def _draw_batch(self, number: int) -> Tensor:
-        stream = self._key.stream(Purpose.BATCH, number)
-        return stream.poisson_sample(self._plan.budget.dataset_size, self.sample_rate)
+    def _own_sums(self, step: Step) -> dict[str, Tensor]:
+        run, program = self._run, self._program(step.parameters)
+        for parameter in step.parameters.values():
+            parameter.grad = None  # Frees its memory for the passes below.
+        number, requests = run.ledger.steps, self._requests(run.ledger.steps)
+        # Rehearsing first keeps the comparison's memory apart from the sums'. An empty batch is
+        # rehearsed too, or the model's state, such as spectral norm's, would reveal it.
+        if run.is_comparison_scheduled or not requests:
+            with seeded(run.stream(Purpose.CHECK).seed(), program.device):
+                indices = requests[0].indices if requests else torch.tensor([0])
+                run.rehearse(step, indices, program, always=False)
+        seed = self._user_seeds(Purpose.MODEL, number)()
+        with seeded(seed, program.device):
+            for indices, batch in self._batches.fetch(requests, self._requests, number, self.steps):
+                run.add_batch(step, indices.tolist(), batch, program)
+        return step.sums
 
     def _requests(self, number: int) -> list[Request]:
-        indices = self._team.own_records(self._draw_batch(number))
-        pieces = indices.split(self._micro_batch or len(indices)) if len(indices) else ()
-        stream = self._key.stream(Purpose.DATA, number)
-        return [Request(piece, self._user_seed(stream)) for piece in pieces]
+        indices = self._run.draw(self._run.stream(Purpose.BATCH, number))
+        pieces = indices.split(self._micro_batch) if self._micro_batch else [indices]
+        next_seed = self._user_seeds(Purpose.DATA, number)
+        return [Request(piece, next_seed()) for piece in pieces if len(piece)]
 
-    def _user_seed(self, stream: Stream) -> int | None:
-        """A seed for the user's code, where its random numbers must be repeatable."""
+    def _user_seeds(self, purpose: Purpose, number: int) -> Callable[[], int | None]:
+        """Seeds for the user's code, where its random numbers must be repeatable."""
         if self._seed is None and not self._team.shares_batches:
-            return None
-        return self._team.own_seed(stream.seed())
+            return lambda: None
+        stream = self._run.stream(purpose, number)
+        return lambda: self._team.own_seed(stream.seed())
 
-    def _draw_mask(self, parameters: Tensors, number: int) -> Tensors:
-        """The mask in force, renewed when due. It is empty while nothing is dropped."""
-        state = self._state
-        if state.steps_taken % self._plan.mask_every == 0:
-            dropped = self._plan.dropped_share(state.steps_taken)
-            state.mask = {}
-            if dropped:
-                stream = self._key.stream(Purpose.MASK, number)
-                state.mask = {name: stream.mask(p, dropped) for name, p in parameters.items()}
-        return {name: keep for name, keep in state.mask.items() if name in parameters}
+    def _program(self, parameters: Mapping[str, Tensor]) -> "_BatchLosses":
+        device, most = next(iter(parameters.values())).device, self._micro_batch or sys.maxsize
+        return _BatchLosses(self._batch_losses, self._team, self._run.records.views, device, most)
 
-    def _check_seed(self, number: int) -> int:
-        return self._key.stream(Purpose.CHECK, number).seed()
 
-    def _clipped_sum(self, parameters: Tensors, keep: Tensors, number: int) -> Tensors:
-        """The sum over this step's batch, without noise. It is empty if the batch is."""
-        seed = self._user_seed(self._key.stream(Purpose.MODEL, number))
-        sums: Tensors = {}
-        with (
-            torch.enable_grad(),
-            seeded(seed, self._device),
-            self._guard.step(parameters, self._check_seed(number)) as watch,
-        ):
-            for parameter in parameters.values():
-                parameter.grad = None  # Frees its memory for the passes below.
-            for indices, batch in self._batches.fetch(self._requests, number, self.steps):
-                try:
-                    accumulate(sums, self._clip(indices, batch, parameters, keep, watch))
-                except NotSeparable:
-                    # A NaN record cannot be kept from the rest, and must not stop the run.
-                    watch.undo()
-                    for index in indices.split(1):
-                        alone = self._records[Request(index, None)]
-                        accumulate(sums, self._clip(index, alone, parameters, keep, watch))
-        return sums
+@dataclass(frozen=True)
+class _BatchLosses:
+    """The user's ``batch_losses``, as the program that a run follows and repeats."""
 
-    def _clip(
-        self, indices: Tensor, batch: Any, parameters: Tensors, keep: Tensors, watch: Watch
-    ) -> Tensors:
-        """The clipped sum of one micro-batch."""
-        losses = self._record_losses(batch, len(indices))
-        grads = per_sample(losses, parameters)
-        total, norms = self._plan.clipping.sum(grads.masked(keep) if keep else grads)
-        losses, graph, interaction = losses.detach(), grads._operations, grads._interaction
-        del grads  # Frees the activations, in case the review runs the check.
-        watch.review(indices, graph, interaction)
-        if self._non_private_callback is not None:
-            self._non_private_callback(losses, norms)
-        return total
+    function: Callable[[Any], Tensor]
+    team: Team
+    views: int
+    device: torch.device
+    most_records: int
+
+    @property
+    def description(self) -> str:
+        return f"batch_losses ({refusals.definition(self.function)})"
+
+    def variants(self) -> Iterator[Callable[[Any, int], Tensor]]:
+        yield self._record_losses
 
     def _record_losses(self, batch: Any, records: int) -> Tensor:
-        losses = self._team.losses(self._batch_losses, to_device(batch, self._device))
-        views = self._plan.views
-        if not isinstance(losses, Tensor) or losses.shape != (records * views,):
+        losses = self.team.losses(self.function, to_device(batch, self.device))
+        if not isinstance(losses, Tensor) or losses.shape != (records * self.views,):
             found = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else type(losses)
             raise InvalidArgument(
                 f"batch_losses must return one loss for each row of the batch, shape "
-                f'[{records * views}], but returned {found}. Use reduction="none", and reduce '
+                f'[{records * self.views}], but returned {found}. Use reduction="none", and reduce '
                 "every dimension but the batch's."
             )
-        return losses if views == 1 else losses.view(records, views).mean(1)
-
-    def _add_noise(self, sums: Tensors, parameters: Tensors, keep: Tensors, number: int) -> Tensors:
-        add_noise = partial(
-            noisy_mean,
-            stream=self._key.stream(Purpose.NOISE, number),
-            deviation=self.noise_multiplier * self._plan.clipping.bound,
-            divisor=self._plan.budget.batch_size,
-            keep=keep,
-        )
-        return self._team.noised(add_noise, sums, parameters)
-
-    def _update(self, parameters: Tensors, grads: Tensors) -> None:
-        self._state.ledger.charge()  # Before anything can see the gradients.
-        self._state.steps_taken += 1
-        optimizers.set_gradients(self._optimizer, parameters, grads)
-        optimizers.step(self._optimizer)
-        if self._scheduler is not None:
-            self._scheduler.step()
-        if self._average is not None:
-            self._average.update_parameters(self._model)
-        if self._callback is not None:
-            self._callback(self)
+        return losses if self.views == 1 else losses.view(records, self.views).mean(1)

@@ -11,15 +11,17 @@ from torch.utils.data import DataLoader
 
 from eachgrad.compat.opacus import _checkpoints
 from eachgrad.compat.opacus._accountant import Accountant
-from eachgrad.compat.opacus._loader import PoissonLoader
-from eachgrad.compat.opacus._module import PrivateModule, Recorder
-from eachgrad.compat.opacus._optimizer import Mechanism, PrivateOptimizer
+from eachgrad.compat.opacus._loader import PoissonLoader, batches_per_epoch
+from eachgrad.compat.opacus._module import PrivateModule
+from eachgrad.compat.opacus._optimizer import PrivateOptimizer
 from eachgrad.compat.opacus.validators import ModuleValidator
 from eachgrad.errors import InvalidArgument
 from eachgrad.privacy import arguments, checkpoint, dependencies, optimizers
 from eachgrad.privacy.accounting import Phase, calibrate
-from eachgrad.privacy.keystream import Key, Purpose, Stream
-from eachgrad.privacy.plan import warn_of_large_delta
+from eachgrad.privacy.batches import Records, dataset_size
+from eachgrad.privacy.budget import warn_of_large_delta
+from eachgrad.privacy.loop.driver import Loop
+from eachgrad.privacy.mechanism import Clipper, GaussianNoise, Mechanism, PoissonSampler
 
 _CHOICES = {
     "loss_reduction": ("mean", "sum"),
@@ -31,8 +33,8 @@ _CHOICES = {
 class PrivacyEngine:
     """Makes a usual training loop private, with Opacus 1.6's arguments.
 
-    Noise and batches come from an OS-keyed AES stream, unless you give a generator for them;
-    ``secure_mode=True`` rules that out.
+    Noise and batches come from an OS-keyed AES stream, unless you give a seeded
+    ``noise_generator``; ``secure_mode=True`` rules that out.
 
     >>> model = nn.Linear(3, 1)
     >>> engine = PrivacyEngine()
@@ -98,24 +100,27 @@ class PrivacyEngine:
         if isinstance(optimizer, PrivateOptimizer):
             optimizer = optimizer.original_optimizer
         optimizers.check_optimizer(optimizer)
-        bound, shares = _bounds(module, optimizer, clipping, max_grad_norm)
+        clipper = _clipper(module, optimizer, clipping, max_grad_norm)
         ModuleValidator.validate(module, strict=True)
-        batch_dim = 0 if batch_first else 1
-        loader = self._poisson_loader(data_loader, batch_dim, rand_on_empty)
+        arguments.instance("data_loader", data_loader, DataLoader)
+        batches, size = batches_per_epoch(data_loader), dataset_size(data_loader.dataset)
+        mean, batch_dim = loss_reduction == "mean", 0 if batch_first else 1
 
-        recorder, rate = Recorder(module, loader.tickets, batch_dim), loader.sample_rate
-        mechanism = Mechanism(
+        sampler, noise = PoissonSampler(size, 1 / batches), GaussianNoise(noise_multiplier)
+        mechanism = Mechanism(sampler, clipper, noise, divisor=size // batches if mean else 1)
+        records = Records(data_loader.dataset, data_loader.collate_fn, views=1)
+        given = (
+            mechanism,
             module,
-            recorder,
-            loader.tickets,
-            expected_batch_size=len(loader.dataset) // len(loader),  # type: ignore[arg-type]
-            loss_reduction=loss_reduction,
-            layer_shares=shares,
-            noise=lambda: self._stream(Purpose.NOISE, noise_generator),
-            charge=lambda noise: self.accountant.step(noise_multiplier=noise, sample_rate=rate),
+            optimizer,
+            records,
+            self.accountant.ledger,
+            _seed(noise_generator),
         )
-        private = PrivateOptimizer(optimizer, mechanism, noise_multiplier, bound)
-        wrapped = PrivateModule(module, recorder) if wrap_model else recorder
+        loop = Loop(*given, mean=mean, batch_dim=batch_dim)
+        loader = PoissonLoader(data_loader, loop, batches, batch_dim, rand_on_empty)
+        private = PrivateOptimizer(loop, size // batches, loss_reduction)
+        wrapped = PrivateModule(module, loop.recorder) if wrap_model else loop.recorder
         if grad_sample_mode == "ghost":
             return wrapped, private, _ghost_criterion(criterion, loss_reduction), loader
         return wrapped, private, loader
@@ -136,11 +141,12 @@ class PrivacyEngine:
 
         Steps that this engine has already counted come out of the same budget.
         """
-        loader = self._poisson_loader(data_loader, 0, False)
+        arguments.instance("data_loader", data_loader, DataLoader)
+        batches = batches_per_epoch(data_loader)
         target = arguments.positive("target_epsilon", target_epsilon)
         delta = arguments.probability("target_delta", target_delta)
-        steps = math.ceil(arguments.positive("epochs", epochs) * len(loader))
-        warn_of_large_delta(delta, len(loader.dataset), stacklevel=3)  # type: ignore[arg-type]
+        steps = math.ceil(arguments.positive("epochs", epochs) * batches)
+        warn_of_large_delta(delta, dataset_size(data_loader.dataset), stacklevel=3)
         if self.get_epsilon(delta) >= target:
             raise InvalidArgument(
                 f"This engine has already spent ε={self.get_epsilon(delta):.3f}, which leaves "
@@ -148,7 +154,7 @@ class PrivacyEngine:
             )
 
         def spent(noise: float) -> float:
-            return self.accountant.epsilon_after([Phase(noise, loader.sample_rate, steps)], delta)
+            return self.accountant.ledger.epsilon(delta, [Phase(noise, 1 / batches, steps)])
 
         return self.make_private(
             module=module,
@@ -216,21 +222,12 @@ class PrivacyEngine:
         options = module_load_dict_kwargs or {}, torch_load_kwargs or {}
         return _checkpoints.load(path, self.accountant, module, parts, *options)
 
-    def _poisson_loader(
-        self, loader: DataLoader[Any], batch_dim: int, random_row: bool
-    ) -> PoissonLoader:
-        arguments.instance("data_loader", loader, DataLoader)
-        generator = None if self.secure_mode else loader.generator
-        return PoissonLoader.replacing(
-            loader, lambda: self._stream(Purpose.BATCH, generator), batch_dim, random_row
-        )
 
-    def _stream(self, purpose: Purpose, generator: torch.Generator | None) -> Stream:
-        """Numbered by the steps charged, so that a resumed run with the same seed draws anew."""
-        seed = None
-        if generator is not None:
-            seed = int(torch.randint(2**62, (), generator=generator, device=generator.device))
-        return Key.create(seed).stream(purpose, len(self.accountant))
+def _seed(generator: torch.Generator | None) -> int | None:
+    """A generator that nobody has seeded gives the same numbers everywhere, so it keys nothing."""
+    if generator is None or generator.initial_seed() == torch.Generator().initial_seed():
+        return None
+    return int(torch.randint(2**62, (), generator=generator, device=generator.device))
 
 
 def _parts(*parts: checkpoint.Stateful | None) -> _checkpoints.Parts:
@@ -259,13 +256,12 @@ def _refuse(module: nn.Module, poisson_sampling: bool, unsupported: dict[str, An
         )
 
 
-def _bounds(
+def _clipper(
     module: nn.Module, optimizer: Optimizer, clipping: str, max_grad_norm: float | Sequence[float]
-) -> tuple[float, dict[str, float] | None]:
-    """The whole bound, and for per-layer clipping each parameter's share of it."""
-    trained = optimizers.trainable(optimizers.held_parameters(module, optimizer))
+) -> Clipper:
+    trained = optimizers.trained_parameters(module, optimizer)
     if clipping == "flat":
-        return arguments.positive("max_grad_norm", max_grad_norm), None
+        return Clipper.create("flat", arguments.positive("max_grad_norm", max_grad_norm))
     if not isinstance(max_grad_norm, Sequence) or len(max_grad_norm) != len(trained):
         raise InvalidArgument(
             f"Per-layer clipping needs a list of {len(trained)} bounds as max_grad_norm, one for "
@@ -274,8 +270,7 @@ def _bounds(
     names = {id(parameter): name for name, parameter in trained.items()}
     order = [names[id(p)] for p in optimizers.parameters_of(optimizer) if id(p) in names]
     bounds = [arguments.positive("max_grad_norm", bound) for bound in max_grad_norm]
-    whole = math.hypot(*bounds)
-    return whole, {name: bound / whole for name, bound in zip(order, bounds, strict=True)}
+    return Clipper.create("per_layer", dict(zip(order, bounds, strict=True)))
 
 
 def _ghost_criterion(

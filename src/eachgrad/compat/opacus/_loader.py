@@ -1,20 +1,20 @@
-"""A DataLoader of Poisson batches, which issues a ticket for each batch that it hands out."""
+"""A DataLoader of Poisson batches, as Opacus returns one."""
 
-import itertools
 import math
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sampler, SequentialSampler
 
-from eachgrad.compat.opacus._tensors import record_dim
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy.batches import dataset_size
-from eachgrad.privacy.keystream import Stream
+from eachgrad.privacy.batches import Records, dataset_size
+from eachgrad.privacy.checks.collation import Collated, collated, stacked
+from eachgrad.privacy.loop.driver import Loop
+from eachgrad.privacy.loop.model_call import record_dim
 
 _PASSED_ON = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
@@ -22,71 +22,37 @@ _PASSED_ON = (
 )
 
 
-@dataclass(frozen=True, eq=False)
-class Ticket:
-    """The right to one ``optimizer.step()``. ε holds only if each step has a fresh batch."""
+class _Draws(Sampler[list[int]]):
+    """Gives a DataLoader the indices that the run has drawn for the present epoch."""
 
-    indices: list[int]
-    batch: object  # The same object for all the pieces of one Poisson batch.
-    last: bool
-
-
-class Tickets:
-    """The tickets that have been issued and not yet used."""
-
-    def __init__(self) -> None:
-        self.open: deque[Ticket] = deque()
-
-    def newest_has(self, records: int) -> bool:
-        return bool(self.open) and len(self.open[-1].indices) == records
-
-    def take(self, fits: Callable[[int], bool]) -> Ticket | None:
-        """Use up a ticket whose size fits: the newest, or, for a loop that reads ahead, another."""
-        for ticket in reversed(self.open):
-            if fits(len(ticket.indices)):
-                self.open.remove(ticket)
-                return ticket
-        return None
-
-
-class PoissonSampler(Sampler[list[int]]):
-    """An epoch is ``1 / sample_rate`` batches, each cut into pieces of at most ``piece``."""
-
-    def __init__(
-        self, size: int, batches: int, stream: Callable[[], Stream], piece: int | None = None
-    ) -> None:
-        self.size, self.batches, self.stream, self.piece = size, batches, stream, piece
-        self.drawn: Iterator[Ticket] | None = None
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self.drawn: Iterator[list[int]] | None = None
 
     def __len__(self) -> int:
-        """With pieces, an estimate."""
-        return max(self.batches, math.ceil(self.size / (self.piece or self.size)))
+        return self._length
 
     def __iter__(self) -> Iterator[list[int]]:
-        return (ticket.indices for ticket in self.drawn or self.draw())
-
-    def draw(self) -> Iterator[Ticket]:
-        stream = self.stream()
-        for _ in range(self.batches):
-            indices, batch = stream.poisson_sample(self.size, 1 / self.batches), object()
-            count = max(1, math.ceil(len(indices) / (self.piece or self.size)))
-            for number, piece in enumerate(indices.tensor_split(count), 1):
-                yield Ticket(piece.tolist(), batch, last=number == count)
+        if self.drawn is None:
+            raise InvalidArgument(
+                "This data loader was rebuilt from the private one, so its batches could not be "
+                "followed. Iterate over the loader that make_private returned."
+            )
+        return self.drawn
 
 
 @dataclass(frozen=True)
-class CollateOrEmpty:
-    """Collates as usual, and gives a batch of no records the structure of any other."""
+class _Collate:
+    """Gives a batch of no records the structure of any other."""
 
-    collate_fn: Callable[[list[Any]], Any]
-    dataset: Any
+    records: Records
     batch_dim: int
     random_row: bool
 
-    def __call__(self, records: list[Any]) -> Any:
-        if records:
-            return self.collate_fn(records)
-        return self._emptied(self.collate_fn([self.dataset[0]]))
+    def __call__(self, rows: list[Any]) -> Collated:
+        if rows:
+            return collated(self.records.collate_fn, [[row] for row in rows], 1)
+        return stacked(self._emptied(self.records.batch(torch.tensor([0])).batch), 0, 1)
 
     def _emptied(self, value: Any) -> Any:
         if isinstance(value, Tensor) and value.ndim:
@@ -102,53 +68,66 @@ class CollateOrEmpty:
 
 
 class PoissonLoader(DataLoader[Any]):
-    """Takes each record with probability ``1 / len(loader)``, as Opacus does."""
+    """An epoch is ``batches`` batches, each cut into pieces of at most ``piece`` records."""
 
     def __init__(
-        self, like: DataLoader[Any], sampler: PoissonSampler, collate_fn: Any, tickets: Tickets
+        self,
+        like: DataLoader[Any],
+        loop: Loop,
+        batches: int,
+        batch_dim: int,
+        random_row: bool,
+        piece: int | None = None,
     ) -> None:
-        options = {name: getattr(like, name) for name in _PASSED_ON}
-        super().__init__(like.dataset, batch_sampler=sampler, collate_fn=collate_fn, **options)
-        self._poisson, self.tickets = sampler, tickets
-
-    @classmethod
-    def replacing(
-        cls, loader: DataLoader[Any], stream: Callable[[], Stream], batch_dim: int, random_row: bool
-    ) -> Self:
-        size = dataset_size(loader.dataset)
-        if isinstance(loader, PoissonLoader):
-            collate_fn = loader.collate_fn.collate_fn  # type: ignore[union-attr]
-            batches = loader._poisson.batches
-        else:
-            _check_sampler(loader, size)
-            collate_fn, batches = loader.collate_fn, len(loader)
-        if batches == 0:
-            raise InvalidArgument("data_loader gives no batches. Lower its batch_size.")
-        collate = CollateOrEmpty(collate_fn, loader.dataset, batch_dim, random_row)
-        return cls(loader, PoissonSampler(size, batches, stream), collate, Tickets())
+        size = loop.run.mechanism.sampler.size
+        self._draws = _Draws(
+            max(batches, math.ceil(size / (piece or size)))
+        )  # With pieces, a guess.
+        self._options = {name: getattr(like, name) for name in _PASSED_ON}
+        super().__init__(
+            like.dataset, batch_sampler=self._draws, collate_fn=like.collate_fn, **self._options
+        )
+        self.loop, self.batches, self._piece = loop, batches, piece
+        self._collate = _Collate(loop.run.records, batch_dim, random_row)
 
     @property
     def sample_rate(self) -> float:
-        return 1 / self._poisson.batches
+        return self.loop.run.mechanism.sampler.rate
 
     def in_pieces(self, piece: int) -> Self:
-        whole = self._poisson
-        sampler = PoissonSampler(whole.size, whole.batches, whole.stream, piece)
-        return type(self)(self, sampler, self.collate_fn, self.tickets)
+        collate = self._collate
+        return type(self)(
+            self, self.loop, self.batches, collate.batch_dim, collate.random_row, piece
+        )
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        # Workers read the sampler ahead of the loop, so each side gets its own view of the draws.
-        tickets, self._poisson.drawn = itertools.tee(self._poisson.draw())
-        try:
-            batches = super().__iter__()
-        finally:
-            self._poisson.drawn = None
-        self.tickets.open.clear()
-        for batch, ticket in zip(batches, tickets, strict=True):
-            if self._poisson.piece is not None:
-                self.tickets.open.clear()  # A piece must never be taken for one of another batch.
-            self.tickets.open.append(ticket)
-            yield batch
+        return self.loop.epoch(self.loop.draw(self.batches, self._piece), self._fetch)
+
+    def _fetch(self, drawn: Iterator[list[int]]) -> Iterator[Collated]:
+        if not (self.num_workers or self.pin_memory or hasattr(self.dataset, "__getitems__")):
+            batch = self.loop.run.records.batch
+            return (
+                batch(torch.tensor(indices)) if indices else self._collate([]) for indices in drawn
+            )
+        self._draws.drawn = drawn
+        return iter(self._fetching_loader)
+
+    @cached_property
+    def _fetching_loader(self) -> DataLoader[Any]:
+        return DataLoader(
+            self.dataset, batch_sampler=self._draws, collate_fn=self._collate, **self._options
+        )
+
+
+def batches_per_epoch(loader: DataLoader[Any]) -> int:
+    """One over the sample rate, as in Opacus."""
+    size = dataset_size(loader.dataset)
+    if isinstance(loader, PoissonLoader):
+        return loader.batches
+    _check_sampler(loader, size)
+    if len(loader) == 0:
+        raise InvalidArgument("data_loader gives no batches. Lower its batch_size.")
+    return len(loader)
 
 
 def _check_sampler(loader: DataLoader[Any], size: int) -> None:

@@ -6,7 +6,7 @@ from torch import nn
 
 from eachgrad.errors import SamplesInteract
 from eachgrad.privacy import replace_batch_norm
-from eachgrad.privacy.model_state import remedy_for, stores_or_mixes
+from eachgrad.privacy.checks.refusals import remedy_for, stores_or_mixes
 
 __all__ = ["ModuleValidator"]
 

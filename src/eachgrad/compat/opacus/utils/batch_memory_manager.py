@@ -20,7 +20,7 @@ def wrap_data_loader(
     if not (
         isinstance(data_loader, PoissonLoader)
         and isinstance(optimizer, PrivateOptimizer)
-        and data_loader.tickets is optimizer.tickets
+        and data_loader.loop is optimizer.loop
     ):
         raise InvalidArgument(
             "data_loader and optimizer must be the ones that one call of make_private returned."

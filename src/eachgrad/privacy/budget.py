@@ -1,4 +1,4 @@
-"""The public facts of a private run, fixed before its first step."""
+"""The length and the noise of a private run, fixed before its first step."""
 
 import math
 import warnings
@@ -9,7 +9,6 @@ from typing import Self
 from eachgrad.errors import InvalidArgument
 from eachgrad.privacy import arguments
 from eachgrad.privacy.accounting import epsilon_for, noise_for
-from eachgrad.privacy.clipping import Clipping
 
 
 def warn_of_large_delta(delta: float, dataset_size: int, stacklevel: int) -> None:
@@ -70,55 +69,11 @@ class Budget:
     def sample_rate(self) -> float:
         return self.batch_size / self.dataset_size
 
-    def epsilon(self, steps: int, delta: float | None = None) -> float:
+    def epsilon(self) -> float:
+        """What all the steps spend."""
         return epsilon_for(
             noise_multiplier=self.noise_multiplier,
             sample_rate=self.sample_rate,
-            steps=steps,
-            delta=self.delta if delta is None else delta,
+            steps=self.steps,
+            delta=self.delta,
         )
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The budget, and how the gradients are bounded and masked."""
-
-    budget: Budget
-    clipping: Clipping
-    sparsity: float
-    mask_every: int
-    views: int
-
-    @classmethod
-    def create(
-        cls, budget: Budget, clipping: Clipping, sparsity: float, mask_every: int | None, views: int
-    ) -> Self:
-        if mask_every is None:
-            mask_every = math.ceil(budget.dataset_size / budget.batch_size)
-        return cls(
-            budget,
-            clipping,
-            arguments.number("sparsity", sparsity, "at least 0 and below 1", lambda x: 0 <= x < 1),
-            arguments.count("mask_every", mask_every),
-            arguments.count("views", views),
-        )
-
-    def dropped_share(self, step: int) -> float:
-        """The first mask drops nothing and the last drops ``sparsity``. A lone mask is the last."""
-        last = (self.budget.steps - 1) // self.mask_every
-        return self.sparsity * (step // self.mask_every) / last if last else self.sparsity
-
-    def settings(self) -> dict[str, object]:
-        """What a checkpoint must agree on, under the names that the trainer takes."""
-        return {
-            "len(dataset)": self.budget.dataset_size,
-            "batch_size": self.budget.batch_size,
-            "steps": self.budget.steps,
-            "noise_multiplier": self.budget.noise_multiplier,
-            "delta": self.budget.delta,
-            "clipping": self.clipping.kind,
-            "max_norm": self.clipping.layer_bounds or self.clipping.bound,
-            "sparsity": self.sparsity,
-            "mask_every": self.mask_every,
-            "views": self.views,
-        }

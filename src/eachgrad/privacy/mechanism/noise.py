@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,12 +14,31 @@ from eachgrad.kernels.gaussian import add_gaussian, words_needed
 from eachgrad.kernels.jobs import run_each
 from eachgrad.kernels.switch import can_tune
 from eachgrad.precision import wide_dtype
-from eachgrad.privacy.keystream import Stream
+from eachgrad.privacy.mechanism.keystream import Stream
 
-# Values per round. Their random words stay in cache between the cipher and the transform.
-_CHUNK = 1 << 18
+# Values per round. More would leave the cache; fewer would cost more in Python than they save.
+_CHUNK = 1 << 19
 
 _local = threading.local()
+
+
+@dataclass(frozen=True)
+class GaussianNoise:
+    """Independent noise at each step, of deviation ``multiplier`` times the clipping bound."""
+
+    multiplier: float
+
+    def added(
+        self,
+        sums: Mapping[str, Tensor],
+        parameters: Mapping[str, Tensor],
+        stream: Stream,
+        bound: float,
+        divisor: float,
+        keep: Mapping[str, Tensor],
+    ) -> dict[str, Tensor]:
+        deviation = self.multiplier * bound
+        return noisy_mean(sums, parameters, stream, deviation=deviation, divisor=divisor, keep=keep)
 
 
 def noisy_mean(
@@ -65,10 +85,13 @@ def _add_noise(
         masks = _chunks(keep[name].contiguous()) if name in keep else itertools.repeat(None)
         chunks += zip(_chunks(total), masks, strict=False)
     parts = stream.take_parts(len(chunks))
+    # The small ones come last, and fill the time that a thread would otherwise wait.
+    order = sorted(range(len(chunks)), key=lambda number: -chunks[number][0].numel())
 
-    def add_to_chunk(number: int) -> None:
+    def add_to_chunk(turn: int) -> None:
+        number = order[turn]
         values, mask = chunks[number]
-        words = stream.part(parts[number]).fill(_buffer()[: words_needed(values.numel())])
+        words = stream.fill_from_part(parts[number], _buffer()[: words_needed(values.numel())])
         add_gaussian(values, words, deviation, scale, mask)
 
     large = sum(total.numel() for total in totals.values()) > _CHUNK

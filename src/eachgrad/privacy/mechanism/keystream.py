@@ -4,8 +4,10 @@ import hashlib
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from enum import IntEnum
-from typing import NoReturn, Self
+from functools import cached_property
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -33,10 +35,14 @@ class Stream:
 
     def __init__(self, key: bytes, counter: bytes) -> None:
         self._key, self._counter = key, counter
-        ciphers = dependencies.module(dependencies.CIPHERS)
-        cipher = ciphers.Cipher(ciphers.algorithms.AES(key), ciphers.modes.CTR(counter))
-        self._cipher = cipher.encryptor()
         self._parts_taken = 0
+        self._idle: list[Any] = []  # Ciphers that parts have used. Making one takes time.
+
+    @cached_property
+    def _cipher(self) -> Any:
+        ciphers = dependencies.module(dependencies.CIPHERS)
+        algorithm, mode = ciphers.algorithms.AES(self._key), ciphers.modes.CTR(self._counter)
+        return ciphers.Cipher(algorithm, mode).encryptor()
 
     def take_parts(self, count: int) -> range:
         """The numbers of the next unused parts, so that a second caller never repeats the first."""
@@ -46,6 +52,16 @@ class Stream:
     def part(self, number: int) -> "Stream":
         """One of many streams of 64 GiB each, for work that threads take in any order."""
         return Stream(self._key, self._counter[:8] + (number + 1).to_bytes(4) + bytes(4))
+
+    def fill_from_part(self, number: int, words: NDArray[np.uint32]) -> NDArray[np.uint32]:
+        """As ``part(number).fill(words)``. Threads may call it at the same time."""
+        part = self.part(number)
+        with suppress(IndexError):
+            part._cipher = self._idle.pop()
+            part._cipher.reset_nonce(part._counter)
+        part.fill(words)
+        self._idle.append(part._cipher)
+        return words
 
     def fill(self, words: NDArray[np.uint32]) -> NDArray[np.uint32]:
         """Overwrite a contiguous, flat array."""

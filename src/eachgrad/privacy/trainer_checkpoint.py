@@ -1,32 +1,41 @@
-"""Everything about a run that a trainer's checkpoint holds."""
+"""The trainer's checkpoint. Neither the key nor the seed is part of it."""
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
-
-from torch import Tensor
 
 from eachgrad.errors import EachgradError
 from eachgrad.privacy import checkpoint
-from eachgrad.privacy.ledger import Ledger
+from eachgrad.privacy.budget import Budget
+from eachgrad.privacy.mechanism import Mechanism
+from eachgrad.privacy.run import Run
 
 _FORMAT = "eachgrad.PrivateTrainer"
 _VERSION = 1
 _FIELDS = {"settings": dict, "steps_taken": int, "ledger": dict, "mask": dict, "classes": dict}
 
 
-@dataclass
-class RunState:
-    """Neither the key nor the seed is part of it."""
+class TrainerCheckpoint:
+    """A file loads only under the same settings, so its ledger needs only each run's count."""
 
-    settings: dict[str, object]
-    parts: dict[str, checkpoint.Stateful]
-    ledger: Ledger = field(default_factory=Ledger)
-    steps_taken: int = 0  # By the present weights. After a rollback the ledger holds more.
-    mask: dict[str, Tensor] = field(default_factory=dict)
+    def __init__(
+        self, budget: Budget, mechanism: Mechanism, views: int, parts: Mapping[str, Any]
+    ) -> None:
+        self.parts = {name: part for name, part in parts.items() if part is not None}
+        self.settings: dict[str, object] = {  # Under the names that the trainer takes.
+            "len(dataset)": budget.dataset_size,
+            "batch_size": budget.batch_size,
+            "steps": budget.steps,
+            "noise_multiplier": budget.noise_multiplier,
+            "delta": budget.delta,
+            "clipping": mechanism.clipper.kind,
+            "max_norm": mechanism.clipper.layer_bounds or mechanism.clipper.bound,
+            "sparsity": mechanism.sparsifier.final_share,
+            "mask_every": mechanism.sparsifier.every,
+            "views": views,
+        }
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], run: Run) -> None:
         states = {name: part.state_dict() for name, part in self.parts.items()}
         for name in states.keys() & {"optimizer", "scheduler"}:
             states[name] = checkpoint.plain(states[name])
@@ -34,14 +43,17 @@ class RunState:
             "format": _FORMAT,
             "version": _VERSION,
             "settings": self.settings,
-            "steps_taken": self.steps_taken,
-            "ledger": self.ledger.entries,
-            "mask": self.mask,
+            "steps_taken": run.steps_taken,
+            "ledger": {
+                name: sum(steps for *_, steps in phases)
+                for name, phases in run.ledger.entries().items()
+            },
+            "mask": run.mask,
             "classes": self._classes(),
         }
         checkpoint.write(path, contents | states)
 
-    def load(self, path: str | os.PathLike[str], parameters: Mapping[str, Tensor]) -> None:
+    def load(self, path: str | os.PathLike[str], run: Run) -> None:
         contents = checkpoint.read(path)
         checkpoint.check_format(path, contents, _FORMAT, _VERSION)
         if not _well_formed(contents):
@@ -57,6 +69,7 @@ class RunState:
                 f"Cannot load {path}: it was saved with other settings ({'; '.join(differences)}). "
                 "Build the trainer as it was built then, so that ε stays true."
             )
+        parameters = dict(run.model.named_parameters())
         with checkpoint.all_or_nothing(path, self.parts):
             for name, part in self.parts.items():
                 part.load_state_dict(contents[name])
@@ -64,8 +77,9 @@ class RunState:
                 name: keep.view(parameters[name].shape).to(parameters[name].device)
                 for name, keep in contents["mask"].items()
             }
-        self.ledger.merge(contents["ledger"])
-        self.steps_taken, self.mask = contents["steps_taken"], mask
+        counts = contents["ledger"].items()
+        run.ledger.merge({name: [run.mechanism.event(steps)] for name, steps in counts})
+        run.steps_taken, run.mask = contents["steps_taken"], mask
 
     def _classes(self) -> dict[str, str]:
         """One optimiser would take another's state without complaint, and fail at the next step."""

@@ -18,7 +18,7 @@ _STABILITY = 0.01  # γ of automatic clipping (Bu, Wang, Zha and Karypis, 2023).
 
 
 @dataclass(frozen=True)
-class Clipping:
+class Clipper:
     """A rule that keeps every record's gradient within ``bound`` in the L2 norm."""
 
     kind: str
@@ -38,6 +38,13 @@ class Clipping:
             for name, bound in max_norm.items()
         }
         return cls(kind, math.hypot(*bounds.values()), bounds)
+
+    def scaled_to(self, bound: float) -> Self:
+        """The same rule with another bound, of which each layer keeps its share."""
+        if bound == self.bound:
+            return self
+        shares = {name: part / self.bound for name, part in (self.layer_bounds or {}).items()}
+        return self.create(self.kind, {name: bound * x for name, x in shares.items()} or bound)
 
     def check_names(self, trained: Collection[str], known: Collection[str]) -> None:
         if self.layer_bounds is None:

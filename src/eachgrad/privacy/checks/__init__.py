@@ -1,0 +1,1 @@
+"""The checks that clipping bounds each record's effect, under one policy for every route."""

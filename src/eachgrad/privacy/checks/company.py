@@ -1,0 +1,220 @@
+"""What marks cannot show: whether a record's gradient follows the company that it keeps.
+
+The batch's size, its order and its padding are not values, and Python's values carry no marks. So
+the same records run together and apart, and other records are taken to extremes. This is a sample.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from itertools import cycle, islice
+
+import numpy as np
+
+from eachgrad.errors import SamplesInteract
+from eachgrad.privacy.checks import refusals
+from eachgrad.privacy.checks.collation import Record, size_of
+from eachgrad.privacy.checks.extremes import EXTREMES, Extreme, taken_to
+from eachgrad.privacy.checks.trials import GROUP, Outcome, Trials
+from eachgrad.privacy.flow.places import Place
+from eachgrad.privacy.flow.trail import Forcing
+
+_UNUSUAL_SIZES = (5, 7, 11)
+_JITTERS = 3
+_MOST_FORCED = 64
+
+Parts = Sequence[Sequence[Record]]
+
+
+class Comparison:
+    """One run of the comparisons, on a batch's records. Each method raises if it finds a fault."""
+
+    def __init__(self, trials: Trials, records: Sequence[Record], most: int, code: str) -> None:
+        self._trials, self._most, self._code = trials, most, code
+        # The shortest record has the most padding in company, and the longest brings it.
+        ordered = sorted(records, key=size_of)
+        picked = sorted({0, len(ordered) // 2, len(ordered) - 1})
+        self._group = [ordered[place] for place in picked]
+        self._rest = [record for place, record in enumerate(ordered) if place not in picked]
+        self.is_partial = False  # Whether Python's random branches kept some sizes from comparing.
+
+    def confirm_suspicion(self) -> None:
+        """Rows that were guessed to be records may have had the batch's length by chance."""
+        real = self._trials.real
+        sizes = [size for size in _UNUSUAL_SIZES if size != real.batch.records][:2]
+        companies = (list(islice(cycle(self._group), size)) for size in sizes)
+        if all(self._trials.run(company, gradients=False).suspicion for company in companies):
+            raise refusals.mixing(self._trials.model, real.suspicion)
+
+    def split_the_batch(self, gradients: bool) -> None:
+        singles = [[record] for record in self._group]
+        halves = [half for half in (self._rest[::2], self._rest[1::2]) if half]
+        alone = [self._trials.run(single, gradients=gradients) for single in singles]
+        if self._most == 1:
+            again = self._trials.run(singles[0], gradients=False)
+            if again.misfits(alone[0]) and self._may_keep_records():
+                raise refusals.not_repeatable()
+            return
+        if gradients or not halves:
+            self._compare(singles[: self._most], alone[: self._most], gradients, details=gradients)
+        if halves:
+            outcomes = [self._trials.run(half, gradients=gradients) for half in halves]
+            self._compare([*singles, *halves], [*alone, *outcomes], gradients)
+
+    def _compare(
+        self, parts: Parts, apart: list[Outcome], gradients: bool, details: bool = False
+    ) -> None:
+        whole = [record for part in parts for record in part]
+        together = self._trials.run(whole, gradients=gradients, details=details)
+        misfits = Outcome.of_parts(apart).misfits(together)
+        if not misfits:
+            return
+        trials = self._trials
+        repeats = not trials.run(whole, gradients=False).misfits(together)
+        if not repeats or len(Outcome.of_parts([*apart, together]).draws) > 1:
+            # Python's draws follow a record's place in the batch, so they are steadied too.
+            if not repeats and self._may_keep_records():
+                raise refusals.not_repeatable()
+            trials = replace(trials, pinned={}, pins_numbers=repeats)
+            together = trials.run(whole, gradients=gradients)
+            apart = [trials.run(part, gradients=gradients) for part in parts]
+            misfits = Outcome.of_parts(apart).misfits(together)
+            if misfits and self._draws_matter(trials, whole, together):
+                if not repeats:
+                    raise refusals.not_repeatable()
+                self._compare_in_one_place()
+                return
+        if misfits and misfits > self._unsteady(trials, [whole, *parts], [together, *apart]):
+            raise self._diagnosis(trials)
+
+    def _may_keep_records(self) -> bool:
+        real = self._trials.real
+        return bool(real.log.escapes) or real.batch.has_python_values
+
+    @staticmethod
+    def _draws_matter(trials: Trials, whole: list[Record], together: Outcome) -> bool:
+        others = (trials.run(whole, gradients=False, seed=seed) for seed in range(1, 9))
+        return any(other.misfits(together) for other in others)
+
+    def _compare_in_one_place(self) -> None:
+        """With the same size and draws, the first record must not care who follows it."""
+        self.is_partial = True
+        first, group = self._group[0], self._group[: self._most]
+        among_copies, among_others = map(self._trials.run, ([first] * len(group), group))
+        if among_copies.draws == among_others.draws and among_copies.misfits(among_others) == len(
+            group
+        ):
+            raise self._blame_the_company()
+
+    @staticmethod
+    def _unsteady(trials: Trials, companies: Parts, outcomes: list[Outcome]) -> int:
+        """How many records a few roundings move too, as at a tie or a huge value in a softmax."""
+        pairs = list(zip(companies, outcomes, strict=True))
+
+        def moved(jitter: int, company: Sequence[Record], outcome: Outcome) -> int:
+            gradients = outcome.norms is not None
+            return trials.run(company, gradients=gradients, jitter=jitter).misfits(outcome)
+
+        return max(
+            max(moved(jitter, *pairs[0]), sum(moved(jitter, *pair) for pair in pairs[1:]))
+            for jitter in range(_JITTERS)
+        )
+
+    def _diagnosis(self, trials: Trials) -> SamplesInteract:
+        self.force_escapes()  # It can name the operation.
+        first, real = self._group[0], trials.real
+        alone = trials.run([first], details=True)
+        for count in (min(GROUP, self._most), real.batch.records):
+            copies = trials.run([first] * max(count, 2), details=True)
+            if (
+                Outcome.of_parts([alone] * len(copies.losses)).misfits(copies)
+                and not real.log.gaps
+                and not real.log.moves
+            ):
+                return refusals.dependence_on_size(
+                    trials.model, _first_change(alone, copies), self._code
+                )
+        return self._blame_the_company()
+
+    def _blame_the_company(self) -> SamplesInteract:
+        real, collate_fn = self._trials.real, self._trials.records.collate_fn
+        places = [
+            *real.log.gaps,
+            *(escape.place for escape in real.log.escapes if not escape.is_branch),
+            *real.log.moves,
+        ]
+        if (
+            collate_fn is not None
+            and size_of(self._group[0]) != size_of(self._group[-1])
+            and not real.log.gaps
+        ):
+            return refusals.dependence_on_padding(collate_fn)
+        code = self._code
+        if collate_fn is not None:
+            code += f", and in collate_fn ({refusals.definition(collate_fn)})"
+        return refusals.dependence_on_company(self._trials.model, next(iter(places), None), code)
+
+    def force_escapes(self) -> None:
+        """Wherever values leave the tensors, take all records' but the first to extremes."""
+        real, group = self._trials.real, self._group[: self._most]
+        leaves_tensors = real.log.escapes or real.batch.has_python_values
+        if len(group) < 2 or self._trials.team.shares_batches or not leaves_tensors:
+            return
+        usual = cache(partial(self._trials.run, group))
+        sources = {escape.source: escape for escape in usual(gradients=False).log.escapes}
+        for source, escape in islice(sources.items(), _MOST_FORCED):
+            if self._moves_the_first(usual, partial(self._forced_at, source)):
+                raise refusals.mixing_in_python(self._trials.model, source, escape.place)
+        if real.batch.has_python_values and self._moves_the_first(usual, self._among_extremes):
+            raise self._blame_the_company()
+
+    def _forced_at(self, source: Place, extreme: Extreme, gradients: bool) -> Outcome:
+        group = self._group[: self._most]
+        return self._trials.run(group, gradients=gradients, forcing=Forcing(source, extreme))
+
+    def _among_extremes(self, extreme: Extreme, gradients: bool) -> Outcome:
+        first, *others = self._group[: self._most]
+        options = {"integers": False, "tensors": False}
+        changed = [[taken_to(extreme, view, **options) for view in views] for views in others]
+        return self._trials.run([first, *changed], gradients=gradients)
+
+    def _moves_the_first(
+        self, usual: Callable[..., Outcome], run: Callable[[Extreme, bool], Outcome]
+    ) -> bool:
+        for extreme in EXTREMES:
+            before = usual(gradients=False)
+            try:
+                with np.errstate(all="ignore"):
+                    outcome = run(extreme, False)
+                    # Equal losses have equal gradients, unless they were computed another way.
+                    if _shares_a_record(before, outcome) and _path(outcome) != _path(before):
+                        before, outcome = usual(gradients=True), run(extreme, True)
+            except Exception as error:
+                if refusals.is_verdict(error):
+                    raise
+                continue  # An assertion only raises, and code may reject what it could never meet.
+            if outcome.draws == before.draws and not _shares_a_record(before, outcome):
+                again = self._trials.run(self._group[: self._most], gradients=False)
+                return not again.misfits(before)
+        return False
+
+
+def _path(outcome: Outcome) -> object:
+    return outcome.log.operations, repr(outcome.log.numbers)
+
+
+def _shares_a_record(usual: Outcome, outcome: Outcome) -> bool:
+    """The first record may have been sorted into any row."""
+    return any(
+        not usual._replace(
+            losses=[loss], norms=None if usual.norms is None else [usual.norms[row]], direction=None
+        ).misfits(outcome)
+        for row, loss in enumerate(usual.losses)
+    )
+
+
+def _first_change(first: Outcome, second: Outcome) -> Place | None:
+    assert first.log.details is not None
+    assert second.log.details is not None
+    pairs = zip(first.log.details.numbers, second.log.details.numbers, strict=False)
+    return next((theirs[0] for ours, theirs in pairs if ours != theirs), None)

@@ -1,0 +1,177 @@
+"""The one policy: what is checked in every pass, and when records are compared as well."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from eachgrad.privacy.batches import Records
+from eachgrad.privacy.checks.collation import Record
+from eachgrad.privacy.checks.company import Comparison
+from eachgrad.privacy.checks.passes import FollowedPass, Program
+from eachgrad.privacy.checks.refusals import is_verdict
+from eachgrad.privacy.checks.steadying import awakened
+from eachgrad.privacy.checks.trials import GROUP, Trials
+from eachgrad.privacy.randomness import seeded
+from eachgrad.privacy.team import Team
+
+_MOST_REMEMBERED = 4096
+_FIRST_NUMBERS = 4  # Sets of numbers beyond these are taken for a schedule or for random draws.
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the independence check found. Printing it gives both lists."""
+
+    established: tuple[str, ...]
+    """What follows from the operations that ran, whatever the records' values and the weights."""
+    sampled: tuple[str, ...]
+    """What was only tried, on some of the records."""
+
+    def __str__(self) -> str:
+        established, sampled = (
+            "".join(f"\n- {fact}" for fact in facts) for facts in (self.established, self.sampled)
+        )
+        return f"Established:{established}\nOnly sampled:{sampled}"
+
+
+@dataclass
+class _Path:
+    """What has passed the comparison with one sequence of operations."""
+
+    numbers: set[int] = field(default_factory=set)
+    numbers_and_sizes: set[int] = field(default_factory=set)
+
+
+class Policy:
+    """Every pass is followed. Its records are compared too at steps 1, 2, 4 and so on, for each new
+    sequence of operations, and whenever marks leave the matter open.
+    """
+
+    def __init__(self, model: nn.Module, records: Records, team: Team) -> None:
+        self._model, self._records, self._team = model, records, team
+        self._paths: dict[int, _Path] = {}
+        self._steps, self.is_scheduled = 0, False
+
+    def begin_step(self) -> None:
+        self._steps += 1
+        self.is_scheduled |= self._steps.bit_count() == 1
+
+    def compare_if_due(
+        self,
+        real: FollowedPass,
+        indices: list[int],
+        program: Program,
+        parameters: Mapping[str, Tensor],
+        always: bool = False,
+    ) -> bool:
+        """Raise ``SamplesInteract``, or return whether every size of batch could be compared."""
+        log, notes = real.log, real.notes
+        scale = min(len(indices), GROUP), *(size.bit_length() for size in notes.sizes)
+        key = hash((*log.operations, *scale, *notes.outline, *parameters))
+        path, numbers = self._paths.get(key, _Path()), hash(repr(log.numbers))
+        both = hash((numbers, *notes.sizes))
+        # Once values have left the tensors, any new number may come from the data.
+        reads_data = bool(log.escapes or log.arranged_by) or real.batch.has_python_values
+        is_new = both not in path.numbers_and_sizes and len(path.numbers_and_sizes) < _FIRST_NUMBERS
+        is_new |= reads_data and numbers not in path.numbers
+        is_open = len(indices) > 1 and (bool(log.gaps) or not notes.is_settled)
+        due = _Due(
+            *self._team.anywhere(
+                always or self.is_scheduled or key not in self._paths,
+                is_new or is_open,
+                real.suspicion is not None,
+            )
+        )
+        if not any(due):
+            return True
+        is_complete = self._compare(due, real, self._read(indices), program, parameters)
+        self.is_scheduled = False
+        if max(len(self._paths), len(path.numbers_and_sizes)) >= _MOST_REMEMBERED:
+            self._paths, path = {}, _Path()
+        self._paths[key] = path
+        path.numbers.add(numbers)
+        path.numbers_and_sizes.add(both)
+        return is_complete
+
+    def _read(self, indices: list[int]) -> list[Record]:
+        """The batch's records, and others if they are too few to compare."""
+        others = (index for index in range(len(self._records.dataset)) if index not in indices)
+        chosen = chain(indices, islice(others, max(0, GROUP - len(indices))))
+        with seeded(self._steps):
+            return list(map(self._records.read, chosen))
+
+    def _compare(
+        self,
+        due: "_Due",
+        real: FollowedPass,
+        records: list[Record],
+        program: Program,
+        parameters: Mapping[str, Tensor],
+    ) -> bool:
+        tensors = chain(self._model.parameters(), self._model.buffers())
+        can_widen = not any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in tensors)
+        trials = partial(Trials, real, self._model, parameters, self._records, self._team)
+        errors: list[Exception] = []
+        with awakened(parameters):
+            for losses_of in program.variants():
+                for widens in (True, False) if can_widen else (False,):
+                    given = records, program.most_records, program.description
+                    try:
+                        return due.run(Comparison(trials(losses_of, widens), *given))
+                    except Exception as error:
+                        errors.append(error)
+                    if is_verdict(errors[-1]):  # Any other error may mean that it needs autocast.
+                        break
+        raise next(filter(is_verdict, errors), errors[0])
+
+
+class _Due(NamedTuple):
+    everything: bool
+    losses: bool  # Splitting the batch, with forward passes alone.
+    suspicion: bool
+
+    def run(self, comparison: Comparison) -> bool:
+        if self.suspicion:
+            comparison.confirm_suspicion()
+        if self.everything or self.losses:
+            comparison.split_the_batch(gradients=self.everything)
+        if self.everything:
+            comparison.force_escapes()
+        return not comparison.is_partial
+
+
+def findings(real: FollowedPass, is_complete: bool) -> Findings:
+    log, records = real.log, real.batch.records
+    sampled = [
+        f"No gradient changes with the batch's size, order or padding: {records} records ran "
+        "together, in halves, and some alone."
+    ]
+    if not is_complete:
+        sampled = [
+            "No gradient changes with the other records of a batch of the same size. Other sizes "
+            "could not be compared, as Python takes a random branch for each record."
+        ]
+    sampled += [
+        f"Values leave the tensors in {place}. The other records' were forced to extremes."
+        for place in dict.fromkeys(escape.place for escape in log.escapes)
+    ]
+    sampled += [
+        f"Records could not be followed through {place}, so every step is split and compared."
+        for place in dict.fromkeys(log.gaps)
+    ]
+    if real.batch.has_python_values:
+        sampled.append("The batch holds values outside tensors, which cannot be followed.")
+    if log.crosses_ranks:
+        sampled.append("Records are followed only as far as the first exchange between ranks.")
+    followed = sum(not isinstance(operation, bool) for operation in log.operations)
+    established = (
+        f"In the {followed} operations that were followed, no record's values reach another "
+        "record's loss. Every step's operations are followed in this way before it is released.",
+        "They write no record's values to a parameter or a buffer.",
+    )
+    return Findings(established, tuple(sampled))

@@ -1,0 +1,168 @@
+"""Noticing, undoing and redoing what a forward pass writes to buffers and parameters."""
+
+import operator
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from eachgrad.privacy.flow.shadows import is_followable
+
+
+class _Slot(NamedTuple):
+    table: dict[str, Any]  # A module's buffers or parameters.
+    key: str
+    tensor: Tensor | None
+    values: Tensor | None = None  # A copy, unless they are still in the tensor.
+    exists: bool = True
+
+
+class State:
+    """Some of a model's tensors at one moment, with the other attributes of their modules."""
+
+    def __init__(
+        self, slots: dict[str, _Slot], attributes: list[tuple[nn.Module, dict[str, Any]]]
+    ) -> None:
+        self.slots, self._attributes = slots, attributes
+
+    def __bool__(self) -> bool:
+        return bool(self.slots)
+
+    def apply(self) -> None:
+        for module, attributes in self._attributes:  # Such as the length of a cache.
+            vars(module).clear()
+            vars(module).update(attributes)
+        for table, key, tensor, values, exists in self.slots.values():
+            if not exists:
+                table.pop(key, None)
+                continue
+            table[key] = tensor
+            if tensor is not None and values is not None:
+                if (tensor.shape, tensor.dtype) == (values.shape, values.dtype):
+                    tensor.detach().copy_(values)
+                else:
+                    tensor.data = values.clone()
+
+
+class Writes(NamedTuple):
+    before: State
+    after: State
+
+    def disagreement(self, other: "Writes") -> str | None:
+        """Name a tensor that two passes from the same state left with different values."""
+        ours, theirs = other.before.slots | self.after.slots, self.before.slots | other.after.slots
+        differ = (
+            name for name in ours if not _same_values(_values(ours[name]), _values(theirs[name]))
+        )
+        return next(differ, None)
+
+
+NO_WRITES = Writes(State({}, []), State({}, []))
+
+
+def _values(slot: _Slot) -> Tensor | None:
+    return slot.tensor if slot.values is None else slot.values
+
+
+def _same_values(first: Tensor | None, second: Tensor | None) -> bool:
+    """Exact equality, under which NaN equals itself."""
+    if first is None or second is None:
+        return first is second
+    if (first.shape, first.dtype, first.layout) != (second.shape, second.dtype, second.layout):
+        return False
+    if first.layout != torch.strided:
+        return all(map(_same_values, _sparse_parts(first), _sparse_parts(second)))
+    return torch.equal(first, second) or bool(first.isclose(second, 0, 0, equal_nan=True).all())
+
+
+def _sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    entries = tensor.to_sparse_coo().coalesce()
+    return entries.indices(), entries.values()
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """A DTensor's shard, or any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _memory(tensor: Tensor) -> int:
+    tensor = local_part(tensor)
+    is_plain = is_followable(tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return int(tensor.untyped_storage()._cdata) if is_plain else id(tensor)
+
+
+class Snapshot:
+    """A model before a forward pass. A tensor is copied only when it is about to be written.
+
+    The trail announces each write, even one through ``.data``, so no values need comparing.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = dict(model.named_modules())
+        self._attributes = {path: vars(module).copy() for path, module in self._modules.items()}
+        self._tables = [
+            (path, table, dict(table.items()))
+            for path, module in self._modules.items()
+            for table in (module._buffers, module._parameters)
+        ]
+        self._written: set[str] = set()
+
+    def _slots_in(self, now: bool) -> Iterator[tuple[str, _Slot]]:
+        for path, table, before in self._tables:
+            for key, tensor in (table if now else before).items():
+                yield f"{path}.{key}" if path else key, _Slot(table, key, tensor)
+
+    @cached_property
+    def _slots(self) -> dict[str, _Slot]:
+        return dict(self._slots_in(now=False))
+
+    @cached_property
+    def _names_by_memory(self) -> dict[int, list[str]]:
+        names: dict[int, list[str]] = {}
+        for name, slot in self._slots.items():
+            if slot.tensor is not None and not nn.parameter.is_lazy(slot.tensor):
+                names.setdefault(_memory(slot.tensor), []).append(name)
+        return names
+
+    def before_write(self, tensor: Tensor) -> None:
+        for name in self._names_by_memory.get(_memory(tensor), ()):
+            if name not in self._written:
+                self._written.add(name)
+                self._slots[name] = _with_copy(self._slots[name])
+
+    def writes(self) -> Writes:
+        """What has been written, replaced or added since."""
+        if not self._written and all(
+            len(table) == len(before) and all(map(operator.is_, table.values(), before.values()))
+            for _, table, before in self._tables
+            if table or before
+        ):
+            return NO_WRITES
+        after = {
+            name: _with_copy(slot)
+            for name, slot in self._slots_in(now=True)
+            if name in self._written
+            or name not in self._slots
+            or slot.tensor is not self._slots[name].tensor
+        }
+        before = {
+            name: self._slots.get(name) or _Slot(slot.table, slot.key, None, exists=False)
+            for name, slot in after.items()
+        }
+        paths = _paths(after)
+        return Writes(
+            State(before, [(self._modules[path], self._attributes[path]) for path in paths]),
+            State(
+                after, [(self._modules[path], vars(self._modules[path]).copy()) for path in paths]
+            ),
+        )
+
+
+def _with_copy(slot: _Slot) -> _Slot:
+    return slot if slot.tensor is None else slot._replace(values=slot.tensor.detach().clone())
+
+
+def _paths(names: Collection[str]) -> set[str]:
+    return {name.rpartition(".")[0] for name in names}

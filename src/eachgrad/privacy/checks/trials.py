@@ -1,0 +1,219 @@
+"""A trial: the user's code on a few chosen records, whose results can be compared."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from eachgrad.errors import EachgradError, NotSeparable
+from eachgrad.gradients import per_sample
+from eachgrad.graph import nodes
+from eachgrad.graph.walk import Graph
+from eachgrad.privacy.batches import Records
+from eachgrad.privacy.checks import refusals
+from eachgrad.privacy.checks.collation import Record, collated
+from eachgrad.privacy.checks.passes import FollowedPass
+from eachgrad.privacy.checks.state import Writes
+from eachgrad.privacy.checks.steadying import Steadying
+from eachgrad.privacy.flow import marks as mk
+from eachgrad.privacy.flow.log import Details, Log
+from eachgrad.privacy.flow.places import Place
+from eachgrad.privacy.flow.shadows import Entry
+from eachgrad.privacy.flow.trail import Forcing
+from eachgrad.privacy.randomness import PythonState, seeded
+from eachgrad.privacy.team import Team
+
+GROUP = 3  # Records whose gradients' directions are compared.
+_SKETCH = 1021  # A prime, so that the rows of a weight do not fold onto each other.
+# Absolute errors in float32, for a confident prediction whose loss has cancelled to nearly zero.
+_LOSS_FLOOR, _NORM_FLOOR = 2e-6, 2e-4
+
+
+class Outcome(NamedTuple):
+    losses: list[float]
+    norms: list[float] | None
+    direction: Tensor | None  # A linear sketch of the sum of the gradients, each of norm 1 at most.
+    draws: set[int]  # Where Python's generators ended up.
+    rounding: float
+    log: Log
+    suspicion: Place | None
+
+    @classmethod
+    def of_parts(cls, parts: Sequence["Outcome"]) -> "Outcome":
+        """What one batch of all their records should give."""
+        norms = [part.norms for part in parts if part.norms is not None]
+        directions = [part.direction for part in parts if part.direction is not None]
+        return parts[0]._replace(
+            losses=[loss for part in parts for loss in part.losses],
+            norms=[n for some in norms for n in some] if len(norms) == len(parts) else None,
+            direction=torch.stack(directions).sum(0) if len(directions) == len(parts) else None,
+            draws=set().union(*(part.draws for part in parts)),
+        )
+
+    def misfits(self, other: "Outcome") -> int:
+        """How many of these records have no equal among the other's, within rounding."""
+        rounding = max(self.rounding, other.rounding)
+        tolerance = max(1e-4, 8 * rounding)
+        count = _unmatched(self.losses, other.losses, tolerance, max(_LOSS_FLOOR, rounding))
+        count += max(0, _not_finite(self.losses) - _not_finite(other.losses))
+        # A rounding error can flip a ReLU, which moves a gradient far more than a loss.
+        tolerance = max(1e-2, 4 * tolerance)
+        if self.norms is not None and other.norms is not None:
+            count = max(count, _unmatched(self.norms, other.norms, tolerance, _NORM_FLOOR))
+        if self.direction is not None and other.direction is not None and not count:
+            same_records = len(self.losses) == len(other.losses)
+            gap = float((self.direction - other.direction).norm())
+            count = int(same_records and gap > 4 * tolerance)
+        return count
+
+
+def _not_finite(values: list[float]) -> int:
+    return int((~np.isfinite(values)).sum())
+
+
+def _unmatched(ours: list[float], theirs: list[float], tolerance: float, floor: float) -> int:
+    """In any order, since collation may sort. A value near zero is judged by its peers' size."""
+    first, second = (np.sort([x for x in values if np.isfinite(x)]) for values in (ours, theirs))
+    count = 0
+    typical = np.sort(np.abs(first))[(len(first) - 1) // 2] if len(first) else 0
+    candidates = iter(second.tolist())
+    candidate = next(candidates, np.inf)
+    for value in first.tolist():
+        slack = tolerance * max(abs(value), typical) + floor
+        while candidate < value - slack:
+            candidate = next(candidates, np.inf)
+        if candidate <= value + slack:
+            candidate = next(candidates, np.inf)
+        else:
+            count += 1
+    return count
+
+
+@dataclass
+class Trials:
+    """Each trial starts from the real pass's random state, and leaves the model as it was."""
+
+    real: FollowedPass
+    model: nn.Module
+    parameters: Mapping[str, Tensor]
+    records: Records
+    team: Team
+    losses_of: Callable[[Any, int], Tensor]
+    widens: bool
+    pinned: dict[Place, Any] | None = None
+    pins_numbers: bool = False
+    _first_writes: Writes | None = field(default=None, init=False)
+
+    def run(
+        self,
+        company: Sequence[Record],
+        *,
+        gradients: bool = True,
+        details: bool = False,
+        seed: int | None = None,
+        jitter: int | None = None,
+        forcing: Forcing | None = None,
+    ) -> Outcome:
+        trail, device = self.real.trail, next(iter(self.parameters.values())).device
+        steadying = Steadying(self.real.log.draws, trail.here, self.widens)
+        steadying.pinned, steadying.pins_numbers = self.pinned, self.pins_numbers
+        steadying.jitter = None if jitter is None else torch.Generator().manual_seed(jitter)
+        python = self.real.python_state if seed is None else None
+        norms = direction = None
+        with torch.enable_grad(), seeded(seed or 0, device, python), ExitStack() as steadied:
+            steadied.enter_context(steadying.on())
+            steadying.pinned = None  # Collation makes the records' own tensors from Python's.
+            batch = collated(self.records.collate_fn, company, self.records.views, thorough=False)
+            steadying.pinned = self.pinned
+            followed = FollowedPass(
+                trail, self.model, batch, Log(details=Details() if details else None)
+            )
+            try:
+                trail.forcing = forcing
+                losses = self._losses(followed, batch.batch, len(company))
+                draws = PythonState.now().digest()
+                self.team.raise_anywhere(followed.refusal(losses))
+                if details:
+                    self.team.raise_anywhere(self._mixing_in_backward(followed, losses))
+                if not steadying.recomputes:
+                    steadied.close()
+                if gradients:
+                    norms, direction = self._gradients(losses, len(company) <= GROUP)
+            finally:
+                trail.forcing = None
+                writes = followed.close()
+        self._compare_writes(writes, comparable=jitter is None and seed is None)
+        # Accelerators may multiply float32 in TensorFloat-32.
+        rounding = max(steadying.rounding, 0 if device.type == "cpu" else 2.0**-14)
+        found = losses.tolist(), norms, direction, {draws}, rounding
+        return Outcome(*found, followed.log, followed.suspicion)
+
+    def _losses(self, followed: FollowedPass, batch: Any, records: int) -> Tensor:
+        try:
+            with followed.following():
+                return self.losses_of(batch, records)
+        except Exception as error:
+            if not isinstance(error, EachgradError):
+                error.add_note(
+                    f"This was a batch of {records}, from eachgrad's independence check. Poisson "
+                    "batches come in any size, so the code must work for one record, and for any "
+                    "number of them."
+                )
+            raise
+
+    def _compare_writes(self, writes: Writes, comparable: bool) -> None:
+        if comparable and self.pinned is None:
+            self._first_writes = self._first_writes or writes
+            name = self._first_writes.disagreement(writes)
+            self.team.raise_anywhere(
+                None if name is None else refusals.state_leak(self.model, name)
+            )
+
+    def _gradients(
+        self, losses: Tensor, directed: bool
+    ) -> tuple[list[float] | None, Tensor | None]:
+        with suppress(NotSeparable):  # The run takes such a batch one record at a time.
+            grads = per_sample(losses, self.parameters)
+            norms = grads.norms()
+            if not (directed and norms.isfinite().all()):  # One record's would be lost among many.
+                return norms.tolist(), None
+            weights = 1 / norms.clamp(min=100 * _NORM_FLOOR)
+            sums = grads._last_sum(weights)
+            sketches = [_sketch(self.team.whole(sums.pop(name))) for name in list(sums)]
+            return norms.tolist(), torch.cat(sketches)
+        return None, None
+
+    def _mixing_in_backward(self, followed: FollowedPass, losses: Tensor) -> Exception | None:
+        """A custom Function's backward is the user's code too, so each runs under the trail."""
+        assert followed.log.details is not None
+        trail, known = followed.trail, dict(followed.log.details.marks_by_shape)
+        if not losses.requires_grad:
+            return None
+        graph = Graph(nodes.edge_of(losses), list(map(nodes.edge_of, self.parameters.values())))
+        for node in filter(nodes.is_custom, graph.order):
+            kind = nodes.function_class(node)
+            if kind is None or kind.__module__.startswith(("eachgrad.", "torch.")):
+                continue
+            grads = [nodes.zeros((node, k)) for k in range(nodes.output_count(node))]
+            for grad in grads:
+                if (marks := known.get(tuple(grad.shape))) is not None:
+                    trail.mark(grad, marks, Entry(followed.batch, is_guess=False))
+            with trail.following(followed.batch, Log()), torch.no_grad():
+                results = nodes.call(node, grads)
+            for slot, edge in graph.inputs[node].items():
+                result = results[slot]
+                is_activation = edge not in graph.weights and graph.shapes[edge] in known
+                reading = trail.read(result) if result is not None and is_activation else None
+                if reading and not reading.entry.is_guess and mk.any_mixed(reading.marks):
+                    return refusals.mixing(self.model, reading.entry.origin)
+        return None
+
+
+def _sketch(gradient: Tensor) -> Tensor:
+    flat = gradient.reshape(-1)
+    whole = len(flat) - len(flat) % _SKETCH
+    return torch.cat([flat[:whole].view(-1, _SKETCH).sum(0), flat[whole:]]).cpu()

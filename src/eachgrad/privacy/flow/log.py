@@ -1,0 +1,50 @@
+"""What a trail notes of one pass through the user's code, beside the marks."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from eachgrad.privacy.flow.marks import Marks
+from eachgrad.privacy.flow.places import Line, Place
+
+
+@dataclass(eq=False)
+class Batch:
+    """The records that some marks count. Marks of two batches never agree."""
+
+    records: int
+    views: int = 1
+    is_reordered: bool = False  # Whether row n may no longer be record n's.
+    has_python_values: bool = False  # Such as text or arrays, which carry no marks.
+    is_finished: bool = False
+
+
+class Escape(NamedTuple):
+    """A value that left the tensors: for Python, a shape or an offset."""
+
+    place: Place
+    source: Place  # Where records met in it. If they have not, the place itself.
+    is_branch: bool
+    line: Line  # The one that reads it, even if that is in torch's own Python.
+
+
+@dataclass
+class Details:
+    numbers: list[tuple[Place, list[Any]]] = field(default_factory=list)  # With ranges' ends.
+    marks_by_shape: dict[tuple[int, ...], Marks] = field(default_factory=dict)
+
+
+@dataclass
+class Log:
+    operations: list[Any] = field(default_factory=list)  # With the answer of each branch.
+    numbers: list[Any] = field(default_factory=list)  # Those that Python put into the arithmetic.
+    escapes: list[Escape] = field(default_factory=list)
+    gaps: list[Place] = field(default_factory=list)  # Where marks cannot settle the matter.
+    draws: dict[Place, Tensor] = field(
+        default_factory=dict
+    )  # Single ones, which may pick a branch.
+    moves: list[Place] = field(default_factory=list)  # Where rows changed places.
+    arranged_by: set[str] = field(default_factory=set)
+    crosses_ranks: bool = False
+    details: Details | None = None  # Kept on request, as they take time.

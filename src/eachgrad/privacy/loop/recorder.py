@@ -1,0 +1,174 @@
+"""The hooks on the user's model, which cut the graph at its outputs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from eachgrad.privacy.checks.collation import stacked
+from eachgrad.privacy.checks.passes import FollowedPass
+from eachgrad.privacy.containers import leaves, map_tensors, tensors_in
+from eachgrad.privacy.flow import marks as mk
+from eachgrad.privacy.flow.log import Log
+from eachgrad.privacy.flow.places import user_line
+from eachgrad.privacy.flow.shadows import Entry
+from eachgrad.privacy.flow.trail import Trail
+from eachgrad.privacy.loop.model_call import ModelCall, record_dim, with_gradients
+from eachgrad.privacy.loop.tape import Call, Kind
+from eachgrad.privacy.loop.tickets import Ticket
+from eachgrad.privacy.loop.watch import Watch, unwatched
+
+
+class Hook:
+    """A bound method as a module hook. A copy of the module gets a hook that does nothing."""
+
+    def __init__(self, method: Callable[..., Any] | None = None) -> None:
+        self.method = method
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.method(*arguments) if self.method else None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Hook, ()
+
+
+class _Running(NamedTuple):
+    """A call of the model that has not returned yet."""
+
+    stack: ExitStack
+    followed: FollowedPass | None
+    ticket: Ticket | None
+    taped: Call | None
+    is_padded: bool
+
+
+class Recorder:
+    """Keeps the calls of the model that backward has reached, each with its batch's ticket."""
+
+    def __init__(
+        self, model: nn.Module, watch: Watch, batch_dim: int, on_forward: Callable[[], None]
+    ) -> None:
+        for hook in list(model._forward_hooks.values()):
+            if isinstance(hook, Hook) and hook.method is not None:
+                hook.method.__self__.cleanup()  # type: ignore[attr-defined]
+        self._model, self._watch, self._batch_dim = model, watch, batch_dim
+        self._on_forward = on_forward
+        self.reached: dict[ModelCall, Ticket | None] = {}
+        self._replayed: list[ModelCall] | None = None
+        self._running: list[_Running] = []
+        self._handles = [
+            model.register_forward_pre_hook(Hook(self._before), with_kwargs=True, prepend=True),
+            model.register_forward_hook(Hook(self._after), with_kwargs=True, always_call=True),
+        ]
+
+    def cleanup(self) -> None:
+        """Remove the hooks, so that the module is an ordinary one again."""
+        for handle in self._handles:
+            handle.remove()
+        self.forget()
+        self._watch.tickets.drop(*self._watch.tickets.open)
+        self._watch.settle(stays_on=False)
+
+    remove_hooks = cleanup
+
+    def forget(self) -> None:
+        """Drop what backward has sent so far."""
+        for call, ticket in self.reached.items():
+            call.cotangents = {}
+            if ticket is not None:
+                ticket.tape.forget_backward()
+        self.reached = {}
+
+    @contextmanager
+    def replaying(self) -> Iterator[list[ModelCall]]:
+        """Collect the model's calls, and keep them out of the step."""
+        self._replayed = []
+        try:
+            yield self._replayed
+        finally:
+            self._replayed = None
+
+    def _before(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
+        stack, followed, call, watch = ExitStack(), None, None, self._watch
+        ticket = watch.ticket_of(leaves((args, kwargs))) if self._replayed is None else None
+        trains, pads = torch.is_grad_enabled(), False
+        if ticket is not None and not ticket.is_spent:
+            watch.wake(ticket)
+            with unwatched():
+                call = ticket.tape.call(Kind.MODEL, model, args, kwargs, user_line()[0], True)
+            followed = ticket.followed
+            ticket.was_trained_on |= trains and model.training
+            ticket.was_evaluated = True
+            pads = not ticket.piece.indices and self._needs_a_row(args, kwargs)
+            stack.enter_context(followed.following())
+        elif self._replayed is None and (trains or model.training):
+            ticket, followed = None, self._follow_other_data(stack, args, kwargs)
+        stack.enter_context(watch.not_taping())
+        self._running.append(_Running(stack, followed, ticket, call, pads))
+        if trains and not self.reached and self._replayed is None:
+            self._on_forward()
+        return map_tensors(self._pad, (args, kwargs)) if pads else None
+
+    def _follow_other_data(self, stack: ExitStack, args: Any, kwargs: Any) -> FollowedPass:
+        """It is not the loader's, but may be private all the same, and must not be stored."""
+        followed = FollowedPass(Trail(), self._model, stacked([], 1, 1), Log())
+        for tensor in tensors_in((args, kwargs)):
+            marks = mk.with_rank(mk.of_records([0]), tensor.ndim)
+            followed.trail.mark(tensor, marks, Entry(followed.batch, is_guess=False))
+        stack.enter_context(followed.following())
+        return followed
+
+    def _needs_a_row(self, args: Any, kwargs: Any) -> bool:
+        """Many models fail on an empty batch, so they get a row of zeros that is then cut off."""
+        if all(self._pad(tensor) is tensor for tensor in tensors_in((args, kwargs))):
+            return False
+        with self._watch.modes.switched(False), ExitStack() as stack, torch.no_grad():
+            stack.callback(self._follow_other_data(stack, (), {}).close)
+            try:
+                padded = map_tensors(self._pad, (args, kwargs))
+                self._model.forward(*padded[0], **padded[1])
+            except Exception:  # Another argument, such as a count of graphs, says that it is empty.
+                return False
+        return True
+
+    def _pad(self, tensor: Tensor) -> Tensor:
+        dim = record_dim(tensor, self._batch_dim)
+        if tensor.ndim == 0 or tensor.shape[dim]:
+            return tensor
+        return tensor.new_zeros(*tensor.shape[:dim], 1, *tensor.shape[dim + 1 :])
+
+    def _cut(self, tensor: Tensor) -> Tensor:
+        dim = record_dim(tensor, self._batch_dim)
+        return tensor.narrow(dim, 0, 0) if tensor.ndim and tensor.shape[dim] == 1 else tensor
+
+    def _after(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        if not self._running:
+            return output
+        stack, followed, ticket, taped, is_padded = self._running.pop()
+        with stack, torch._C.DisableTorchFunction():
+            refusal = None if followed is None else followed.refusal(None)
+            if refusal is None:
+                output = self._tapped(
+                    map_tensors(self._cut, output) if is_padded else output, (args, kwargs), ticket
+                )
+                if ticket is not None and taped is not None:
+                    ticket.tape.note_results(taped, output, [])
+        if followed is not None and refusal is not None:
+            self._watch.switch_off()
+            followed.close()
+            raise refusal
+        if ticket is not None and not (torch.is_grad_enabled() or self._watch.is_in_for):
+            self._watch.settle(stays_on=False)  # The batch may only have been looked at.
+        return output
+
+    def _tapped(self, output: Any, inputs: Any, ticket: Ticket | None) -> Any:
+        outputs = with_gradients(output) if torch.is_grad_enabled() else []
+        if not outputs:
+            return output
+        call = ModelCall(outputs, self._batch_dim)
+        if self._replayed is not None:
+            self._replayed.append(call)
+            return call.tapped(output, inputs, lambda call: None)
+        return call.tapped(output, inputs, lambda call: self.reached.update({call: ticket}))

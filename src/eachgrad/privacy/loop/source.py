@@ -1,0 +1,109 @@
+"""What the user's source says about a line. Without the source, it gives the cautious answer."""
+
+import ast
+import dis
+import inspect
+import linecache
+import sys
+from collections.abc import Iterator
+from functools import lru_cache
+
+from eachgrad.privacy.flow.places import Line
+
+_BRANCHES = (ast.If, ast.IfExp, ast.While)
+_OPERATIONS = (ast.Call, ast.BinOp, ast.Compare, ast.Subscript, ast.Constant)
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module)
+
+
+def is_in_for_statement() -> bool:
+    """Whether a ``for`` is asking the running generator, which it will then close when it ends."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_flags & inspect.CO_GENERATOR:
+        frame = frame.f_back
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
+
+
+@lru_cache(maxsize=64)
+def _parsed(text: str) -> ast.Module | None:
+    try:
+        return ast.parse(text)
+    except SyntaxError:
+        return None
+
+
+def _covers(node: ast.AST, number: int) -> bool:
+    return getattr(node, "lineno", 0) <= number <= (getattr(node, "end_lineno", None) or 0)
+
+
+@lru_cache(maxsize=4096)
+def _enclosing(line: Line) -> list[ast.AST]:
+    """The module, and each statement around the line, outermost first."""
+    tree = _parsed("".join(linecache.getlines(line[0])))
+    around = (
+        [n for n in ast.walk(tree) if isinstance(n, ast.stmt) and _covers(n, line[1])]
+        if tree
+        else []
+    )
+    return [tree, *around] if tree and around else []
+
+
+def _own_nodes(line: Line) -> Iterator[ast.AST]:
+    """The parts of the line's statement, without the statements in its body."""
+    for statement in _enclosing(line)[-1:]:
+        for child in ast.iter_child_nodes(statement):
+            if not isinstance(child, ast.stmt):
+                yield from ast.walk(child)
+
+
+@lru_cache(maxsize=4096)
+def literals(line: Line) -> frozenset[float]:
+    """The numbers that are written out in the expressions that start on the line."""
+    starts = (node for node in _own_nodes(line) if getattr(node, "lineno", 0) == line[1])
+    parts = (part for node in starts if isinstance(node, _OPERATIONS) for part in ast.walk(node))
+    values = [part.value for part in parts if isinstance(part, ast.Constant)]
+    return frozenset(sign * x for x in values if isinstance(x, int | float) for sign in (1, -1))
+
+
+def _only_raises(node: ast.AST) -> bool:
+    is_guard = isinstance(node, ast.If) and not node.orelse and isinstance(node.body[-1], ast.Raise)
+    return is_guard or isinstance(node, ast.Assert)
+
+
+def is_assertion(line: Line) -> bool:
+    return any(map(_only_raises, _enclosing(line)[-1:]))
+
+
+def _conditions(scope: ast.AST) -> Iterator[ast.expr]:
+    for node in ast.walk(scope):
+        if isinstance(node, _BRANCHES) and not _only_raises(node):
+            yield node.test
+        elif isinstance(node, ast.BoolOp):
+            yield node
+
+
+@lru_cache(maxsize=4096)
+def may_branch(line: Line, until: int | None) -> bool:
+    """Whether a condition reads what the line computes, there or by name before line ``until``."""
+    around = _enclosing(line)
+    if not around:
+        return True
+    scope = next(node for node in reversed(around[:-1]) if isinstance(node, _SCOPES))
+    names = {
+        n.id for n in _own_nodes(line) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
+    }
+    return any(
+        _covers(test, line[1])
+        or (
+            line[1] < test.lineno <= (until or test.lineno)
+            and any(isinstance(node, ast.Name) and node.id in names for node in ast.walk(test))
+        )
+        for test in _conditions(scope)
+    )
+
+
+@lru_cache(maxsize=4096)
+def is_conditional(line: Line, since: Line) -> bool:
+    """Whether the line runs under a condition that was not already decided at ``since``."""
+    decided = _enclosing(since)
+    branches = [*_enclosing(line), *_own_nodes(line)]
+    return not branches or any(isinstance(n, _BRANCHES) and n not in decided for n in branches)

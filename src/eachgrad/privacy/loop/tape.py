@@ -1,0 +1,282 @@
+"""The torch calls that the user's loop made for one batch, around its call of the model."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from eachgrad.errors import SamplesInteract
+from eachgrad.graph import nodes
+from eachgrad.privacy.checks.refusals import Unrepeatable
+from eachgrad.privacy.containers import Opaque, is_plain_list, leaves, mapped
+from eachgrad.privacy.flow.log import Escape
+from eachgrad.privacy.flow.places import Line, frames, quoted
+from eachgrad.privacy.loop import source
+
+_SIZE_READS = (Tensor.size, Tensor.__len__, Tensor.numel, Tensor.nelement, Tensor.shape.__get__)  # type: ignore[attr-defined]
+_BACKWARDS = (Tensor.backward, torch.autograd.backward)
+_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+
+
+class Kind(Enum):
+    TENSORS = auto()
+    MODEL = auto()
+    SIZE = auto()
+    BACKWARD = auto()
+    PYTHON = auto()  # It hands values to Python.
+
+
+class Ref(Opaque):
+    """Stands for a value that the batch held or a call made, without keeping it alive."""
+
+    def __init__(self, memory: object = None, is_loss: bool = False) -> None:
+        self.memory = memory or object()  # Views share it.
+        self.is_loss = is_loss
+
+
+class Mode(NamedTuple):
+    records_graph: bool
+    autocast: tuple[str, torch.dtype, bool]
+
+    @classmethod
+    def now(cls, device: str) -> "Mode":
+        autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        return cls(torch.is_grad_enabled(), autocast)
+
+
+@dataclass(eq=False)
+class Call:
+    kind: Kind
+    function: Callable[..., Any]
+    arguments: tuple[Any, dict[str, Any]]  # With a Ref for each value on the tape.
+    line: Line
+    is_direct: bool  # Whether the line itself made it, and not a layer of torch's.
+    mode: Mode
+    results: list[Ref | None] = field(default_factory=list)  # One for each leaf of the result.
+    written: object = None  # The memory that it changed in place.
+    sizes: Any = None
+    escapes: list[Escape] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "")
+
+    def inputs(self) -> list[Any]:
+        return [leaf for leaf in leaves(self.arguments) if isinstance(leaf, Ref | Tensor)]
+
+
+def memory_of(value: Ref | Tensor) -> object:
+    return value.memory if isinstance(value, Ref) else id(value)
+
+
+def _share_memory(first: Tensor, second: Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
+def _is_value(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) or (is_plain_list(leaf) and not isinstance(leaf, torch.Size))
+
+
+class Tape:
+    def __init__(
+        self, batch: Any, records: int, device: str, on_freed: Callable[[Any], None]
+    ) -> None:
+        self.records, self._device, self._on_freed = records, device, on_freed
+        self.calls: list[Call] = []
+        self._refs: dict[int, tuple[Callable[[], Any], Ref]] = {}
+        self._functions: dict[int, Call] = {}  # Custom Functions, by their node's number.
+        self.batch = [self._add(leaf, Ref()) for leaf in leaves(batch)]
+
+    def _add(self, value: Any, ref: Ref) -> Ref | None:
+        if isinstance(value, Tensor):
+            self._refs[id(value)] = weakref.ref(value, self._on_freed), ref
+        elif _is_value(value) or hasattr(value, "__array__"):
+            self._refs[id(value)] = (lambda: value), ref
+        else:
+            return None
+        return ref
+
+    def ref(self, value: Any) -> Ref | None:
+        found = self._refs.get(id(value))
+        return found[1] if found is not None and found[0]() is value else None
+
+    def live_tensors(self) -> Iterator[Tensor]:
+        values = (value() for value, _ in list(self._refs.values()))
+        return (value for value in values if isinstance(value, Tensor))
+
+    def _as_argument(self, value: Any) -> Any:
+        if self._functions and isinstance(value, Tensor) and nodes.is_custom(value.grad_fn):
+            call = self._functions.get(nodes.sequence_number(value.grad_fn))
+            if call is not None and self.ref(value) not in [*filter(None, call.results)]:
+                call.results += [None] * (value.output_nr + 1 - len(call.results))
+                call.results[value.output_nr] = self._add(value, Ref())
+        return self.ref(value) or value
+
+    def call(
+        self, kind: Kind, function: Any, args: Any, kwargs: Any, line: Line, is_direct: bool
+    ) -> Call:
+        arguments = mapped(self._as_argument, (list(args), kwargs))
+        self.calls.append(Call(kind, function, arguments, line, is_direct, Mode.now(self._device)))
+        return self.calls[-1]
+
+    def note_results(self, call: Call, result: Any, given: list[Tensor]) -> None:
+        for leaf in leaves(result):
+            if not isinstance(leaf, Tensor):
+                call.results.append(self._add(leaf, Ref()))
+                continue
+            base = next((x for x in given if x is leaf or _share_memory(x, leaf)), None)
+            memory = None if base is None else memory_of(self.ref(base) or base)
+            call.written = memory if base is leaf else call.written
+            is_loss = leaf.ndim == 0 and leaf.requires_grad
+            call.results.append(self._add(leaf, Ref(memory, is_loss)))
+
+    def record(
+        self,
+        function: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        given: list[Tensor],
+        result: Any,
+        escapes: list[Escape],
+        where: Callable[[], tuple[Line, bool]],
+    ) -> Kind | None:
+        """Add a call that has run, unless it only asked about a tensor."""
+        writes = result is None and function.__name__ in ("__setitem__", "__set__")
+        if (
+            writes
+            or isinstance(result, Tensor)
+            or any(isinstance(x, Tensor) for x in leaves(result))
+        ):
+            kind = Kind.TENSORS
+        elif function in _BACKWARDS:
+            kind = Kind.BACKWARD
+        elif escapes:
+            kind = Kind.PYTHON
+        elif function in _SIZE_READS:
+            kind = Kind.SIZE
+        else:
+            return None
+        if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+            self._record_custom_function(where)
+        call = self.call(kind, function, args, kwargs, *where())
+        if kind is Kind.SIZE:
+            call.sizes = result
+        elif kind is Kind.PYTHON:
+            call.escapes = escapes
+        call.written = memory_of(call.arguments[0][0]) if writes else None
+        self.note_results(call, result, given)
+        return kind
+
+    def _record_custom_function(self, where: Callable[[], tuple[Line, bool]]) -> None:
+        """Its ``apply`` is not a torch function, so the first call in its forward tells of it."""
+        number = nodes.next_sequence_number() - 1
+        frame = next((frame for frame in frames() if frame.f_code is _APPLY), None)
+        if frame is not None and number not in self._functions:
+            known = frame.f_locals
+            call = self.call(
+                Kind.TENSORS, known["cls"].apply, known["args"], known["kwargs"], *where()
+            )
+            call.mode = call.mode._replace(records_graph=True)
+            self._functions[number] = call
+
+    def forget_backward(self) -> None:
+        self.calls = [call for call in self.calls if call.kind is not Kind.BACKWARD]
+
+    def leading_to(self, *kinds: Kind) -> list[Call]:
+        """The calls of these kinds up to the last backward, and those that they depend on."""
+        refs: set[Ref] = set()
+        memory: set[object] = set()
+        found: list[Call] = []
+        for call in reversed(self.calls):
+            is_goal = call.kind in kinds and (bool(found) or call.kind is Kind.BACKWARD)
+            if is_goal or call.written in memory or not refs.isdisjoint(call.results):
+                found.append(call)
+                inputs = call.inputs()
+                refs.update(value for value in inputs if isinstance(value, Ref))
+                memory.update(map(memory_of, inputs))
+        return found[::-1]
+
+    def refusal(self, is_untraced: Callable[[Tensor], bool]) -> SamplesInteract | None:
+        """The loop's Python cannot be run again, so no value that it read may reach the loss."""
+        if self.records < 2 or not any(call.escapes for call in self.calls):
+            return None
+        needed = self.leading_to(Kind.BACKWARD)
+        used = set(needed)
+        has_other_loss = sum(call.kind is Kind.BACKWARD for call in needed) > 1 or any(
+            ref is not None and ref.is_loss
+            for c in self.calls
+            if c not in used
+            for ref in c.results
+        )
+        for place, call in enumerate(self.calls):
+            later = [c for c in self.calls[place + 1 :] if c in used] if call.escapes else []
+            later = [c for c in later if has_other_loss or not _only_passes_on(c)]
+            for escape in call.escapes if later else ():
+                if not source.is_assertion(escape.line) and self._may_reach(
+                    escape, later, is_untraced
+                ):
+                    return _read_too_early(escape)
+        return None
+
+    def _may_reach(
+        self, escape: Escape, later: list[Call], is_untraced: Callable[[Tensor], bool]
+    ) -> bool:
+        line = escape.place.line
+        last = later[-1].line
+        if escape.is_branch or source.may_branch(
+            line, last[1] if last[0] == line[0] and last > line else None
+        ):
+            return True
+        sizes = {self.records, *(n for call in self.calls for n in numbers_in(call.sizes))}
+        for call in later:
+            free = set(numbers_in(call.arguments)) - sizes - source.literals(call.line) - {1}
+            is_data = any(
+                is_untraced(x) if isinstance(x, Tensor) else hasattr(x, "__array__")
+                for x in leaves(call.arguments)
+            )
+            if source.is_conditional(call.line, line) or is_data or (call.is_direct and free):
+                return True
+        return False
+
+
+def _only_passes_on(call: Call) -> bool:
+    """``backward``, or a framework's division of the loss by one."""
+    is_scalar = all(ref is not None and ref.is_loss for ref in call.results)
+    return call.kind is Kind.BACKWARD or (is_scalar and list(numbers_in(call.arguments)) == [1])
+
+
+def numbers_in(value: Any) -> list[Any]:
+    found = []
+    for leaf in leaves(value):
+        parts = (
+            [leaf.start, leaf.stop]
+            if isinstance(leaf, slice)
+            else leaf
+            if is_plain_list(leaf)
+            else [leaf]
+        )
+        found += [x for x in parts if isinstance(x, int | float) and not isinstance(x, bool)]
+    return found
+
+
+def _read_too_early(escape: Escape) -> SamplesInteract:
+    met = "" if escape.source == escape.place else f" Records meet in {escape.source}."
+    return SamplesInteract(
+        f"The loop hands the batch's values to Python in {escape.place}, and may then use them for "
+        f"the loss, so that one record would change the others' gradients.{met} Read values for "
+        "logging after backward(). Take no branch on them: a NaN record needs no skipping. Keep "
+        "other such code in the model, or use eachgrad.PrivateTrainer, where it can be checked."
+    )
+
+
+def unrepeatable(call: Call, error: Exception) -> Unrepeatable:
+    return Unrepeatable(
+        f"The loop's line {quoted(call.line)} cannot be run again on fewer records, so eachgrad "
+        "cannot check that a record's gradient is its own. Make the batch's tensors in collate_fn, "
+        "and compute from them with torch alone; or use eachgrad.PrivateTrainer. "
+        f"({type(error).__name__}: {error})"
+    )

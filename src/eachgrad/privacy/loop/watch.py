@@ -1,0 +1,155 @@
+"""Following a loop that has no block to wrap: from each batch to its step, and a little beyond."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eachgrad.privacy.containers import leaves
+from eachgrad.privacy.flow.log import Batch, Log
+from eachgrad.privacy.flow.modes import FunctionMode, Modes
+from eachgrad.privacy.flow.places import user_line
+from eachgrad.privacy.flow.trail import Trail
+from eachgrad.privacy.loop import own_counts
+from eachgrad.privacy.loop.tape import Kind
+from eachgrad.privacy.loop.tickets import Ticket, Tickets
+
+_MOST_IDLE_CALLS = 256
+_QUESTIONS = {
+    Tensor.dim,
+    Tensor.is_floating_point,
+    *(getattr(Tensor, name).__get__ for name in ("ndim", "dtype", "device", "requires_grad")),
+}
+
+
+class Watch(Trail):
+    """A trail that also tapes the loop's own calls, and puts its modes on only while it must.
+
+    While a batch waits for its step, every operator is followed. From a step to the next batch,
+    only functions of marked tensors are, so that a running statistic is known when it comes back.
+    Outside the loader's iterators, no mode is on: a waiting batch's tensors switch them on again.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tickets = Tickets()
+        self.is_taping = True
+        self.is_in_for = False  # If so, the loader's iterator will be closed when the loop ends.
+        self._idle_calls = 0
+        self._between_steps = Modes(FunctionMode(self._run_between_steps))
+        self._parked: dict[type[Tensor], type[Tensor]] = {}
+
+    def settle(self, stays_on: bool) -> None:
+        """Put on the modes that the loop needs now, if something is sure to take them off."""
+        waiting = self.tickets.open[0] if self.tickets.open else None
+        self.switch_off()
+        self.is_taping, self._idle_calls = True, 0
+        self.batch, self.log = (
+            (waiting.followed.batch, waiting.followed.log) if waiting else (Batch(0), Log())
+        )
+        if stays_on:
+            (self.modes if waiting else self._between_steps).switch(True)
+        else:
+            self._park()
+
+    def switch_off(self) -> None:
+        self.modes.switch(False)
+        self._between_steps.switch(False)
+
+    @contextmanager
+    def not_taping(self) -> Iterator[None]:
+        before, self.is_taping = self.is_taping, False
+        try:
+            yield
+        finally:
+            self.is_taping = before
+
+    def ticket_of(self, values: list[Any]) -> Ticket | None:
+        """The one whose tape has any of these values."""
+        return next((t for t in self.tickets.open if any(map(t.tape.ref, values))), None)
+
+    def run_function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not (self.is_taping and self.tickets.open):
+            return self._run(func, args, kwargs)
+        if func in _QUESTIONS:
+            return func(*args, **kwargs)
+        values = leaves((args, kwargs))
+        ticket = (len(self.tickets.open) > 1 and self.ticket_of(values)) or self.tickets.open[0]
+        log = ticket.followed.log
+        before, (self.batch, self.log) = (self.batch, self.log), (ticket.followed.batch, log)
+        count, self.is_taping = len(log.escapes), False
+        try:
+            result = self._run(func, args, kwargs)
+        finally:
+            (self.batch, self.log), self.is_taping = before, True
+        given = [value for value in values if isinstance(value, Tensor)]
+        with torch._C.DisableTorchFunction():
+            entries = filter(None, map(self.entry, given))
+            is_idle = not self.is_in_for and all(entry.is_guess for entry in entries)
+            kind = ticket.tape.record(
+                func, args, kwargs, given, result, log.escapes[count:], user_line
+            )
+        if kind is Kind.PYTHON:  # The tape answers for these, since they cannot be run again.
+            del log.escapes[count:]
+        self._idle_calls = self._idle_calls + 1 if is_idle else 0
+        # Outside a for statement, nothing may ever say that the loop has ended.
+        if self._idle_calls > _MOST_IDLE_CALLS or (kind is Kind.BACKWARD and not self.is_in_for):
+            self.settle(stays_on=False)
+        return result
+
+    def on_freed(self, _: object) -> None:
+        """Nothing is left to follow once a batch's last tensor is gone."""
+        live = (True for ticket in self.tickets.open for _ in ticket.tape.live_tensors())
+        if self.is_taping and not (self.is_in_for or any(live)):
+            self.switch_off()
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in own_counts.SIGNATURES:
+            return own_counts.by_own_counts(self, func, args, kwargs)
+        return super().run_function(func, args, kwargs)
+
+    def _run_between_steps(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with torch._C.DisableTorchFunction():
+            is_marked = any(self.entry(x) for x in leaves((args, kwargs)) if isinstance(x, Tensor))
+        if not is_marked:
+            return func(*args, **kwargs)
+        with self.following(Batch(0), Log()):
+            return func(*args, **kwargs)
+
+    def _park(self) -> None:
+        for ticket in self.tickets.open:
+            for tensor in ticket.tape.live_tensors():
+                kind = type(tensor)
+                if not (isinstance(tensor, nn.Parameter) or kind in self._parked.values()):
+                    if kind not in self._parked:
+                        members = {"__torch_function__": classmethod(self._wake), "unparked": kind}
+                        self._parked[kind] = type(kind.__name__, (kind,), members)
+                    tensor.__class__ = self._parked[kind]
+
+    def wake(self, ticket: Ticket) -> None:
+        """Follow a loop that has left its iterator, as ``next(iter(loader))`` does."""
+        if not self.modes.are_on:
+            unpark(ticket.tape.live_tensors())
+            self.settle(stays_on=True)
+
+    def _wake(self, kind: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        values = leaves((args, kwargs))
+        unpark(values)
+        if self.is_taping and (ticket := self.ticket_of(values)) is not None:
+            self.wake(ticket)
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For eachgrad's own work between the loop's calls, which touches no record."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def unpark(values: Iterable[Any]) -> None:
+    for value in values:
+        if isinstance(value, Tensor) and "unparked" in vars(type(value)):
+            value.__class__ = type(value).unparked  # type: ignore[attr-defined]

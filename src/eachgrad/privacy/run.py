@@ -1,0 +1,192 @@
+"""A mechanism in motion: draw a batch, add its micro-batches, release. Every route uses this."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from eachgrad.errors import EachgradError, NotSeparable
+from eachgrad.gradients import per_sample
+from eachgrad.gradients.result import accumulate
+from eachgrad.privacy import optimizers
+from eachgrad.privacy.batches import Records
+from eachgrad.privacy.checks import refusals
+from eachgrad.privacy.checks.collation import Collated
+from eachgrad.privacy.checks.finiteness import FinitenessWatch
+from eachgrad.privacy.checks.passes import FollowedPass, Program
+from eachgrad.privacy.checks.policy import Findings, Policy, findings
+from eachgrad.privacy.checks.state import State
+from eachgrad.privacy.flow.log import Log
+from eachgrad.privacy.flow.trail import Trail
+from eachgrad.privacy.ledger import Ledger
+from eachgrad.privacy.mechanism import Mechanism
+from eachgrad.privacy.mechanism.keystream import Key, Purpose, Stream
+from eachgrad.privacy.team import Team
+
+Tensors = dict[str, Tensor]
+Forward = Callable[[], Tensor]
+Clipped = tuple[Tensors, Tensor, Tensor]  # The sum, and each record's loss and norm.
+
+
+@dataclass
+class Step:
+    """A step that has begun. Nothing in it has been released, so dropping it costs nothing."""
+
+    mechanism: Mechanism
+    parameters: Tensors
+    keep: Tensors = field(default_factory=dict)
+    sums: Tensors = field(default_factory=dict)
+    # Some layers write state that no data affects, as spectral norm does. The number of passes
+    # does depend on the data, so each starts from the same state, which advances at the release.
+    model_state: State | None = None
+
+
+class Run:
+    """The mechanism may be replaced between steps. Each step is charged for the one that it had."""
+
+    def __init__(
+        self,
+        mechanism: Mechanism,
+        optimizer: Optimizer,
+        records: Records,
+        team: Team,
+        ledger: Ledger,
+        seed: int | None,
+        trail: Trail | None = None,
+    ) -> None:
+        self.mechanism, self.optimizer, self.records = mechanism, optimizer, records
+        self.team, self.ledger, self.trail = team, ledger, trail or Trail()
+        self.steps_taken = 0  # By the present weights. After a rollback the ledger holds more.
+        self.mask: Tensors = {}
+        self.on_clipped: Callable[[Tensor, Tensor], object] | None = None  # Not private.
+        self._seed = seed
+        self._policy = Policy(team.model, records, team)
+        self._finiteness = FinitenessWatch(mechanism.sampler.size)
+        self.renew_key()
+
+    @property
+    def model(self) -> nn.Module:
+        return self.team.model
+
+    @property
+    def is_comparison_scheduled(self) -> bool:
+        return self._policy.is_scheduled
+
+    def renew_key(self) -> None:
+        self._key = Key.create(self._seed, self.team.random_bytes)
+
+    def stream(self, purpose: Purpose, step: int | None = None) -> Stream:
+        """Numbered by steps charged, not steps taken, so a rollback never meets the same noise."""
+        return self._key.stream(purpose, self.ledger.steps if step is None else step)
+
+    def draw(self, stream: Stream) -> Tensor:
+        """The indices of this process's share of a batch."""
+        return self.team.own_records(self.mechanism.sampler.draw(stream))
+
+    def parameters(self) -> Tensors:
+        """The parameters to train now: users freeze layers and add groups between steps."""
+        size = self.mechanism.sampler.size
+        if len(self.records.dataset) != size:
+            raise EachgradError(
+                f"The dataset had {size} records and now has {len(self.records.dataset)}. Keep it "
+                "fixed for the whole run."
+            )
+        return optimizers.trained_parameters(self.model, self.optimizer, self.mechanism.clipper)
+
+    def begin(self) -> Step:
+        parameters, sparsifier = self.parameters(), self.mechanism.sparsifier
+        if sparsifier.final_share and sparsifier.is_due(self.steps_taken):
+            self.mask = sparsifier.draw(self.stream(Purpose.MASK), self.steps_taken, parameters)
+        self._policy.begin_step()
+        keep = {name: mask for name, mask in self.mask.items() if name in parameters}
+        return Step(self.mechanism, parameters, keep)
+
+    def follow(self, collated: Collated) -> FollowedPass:
+        return FollowedPass(self.trail, self.model, collated, Log())
+
+    def add_batch(
+        self, step: Step, indices: list[int], collated: Collated, program: Program
+    ) -> None:
+        """Run the program on a micro-batch, and add its clipped gradients."""
+        self.add(step, indices, *self._prepared(collated, program), program)
+
+    def add(
+        self,
+        step: Step,
+        indices: list[int],
+        followed: FollowedPass,
+        forward: Forward,
+        program: Program | None,
+    ) -> None:
+        """Check a micro-batch whose losses ``forward`` gives, and add its clipped gradients."""
+        pieces: Iterable[tuple[list[int], Clipped]]
+        try:
+            pieces = [(indices, self._clipped(step, followed, forward))]
+        except NotSeparable:  # A NaN cannot be kept from the rest, and must not stop the run.
+            if program is None:
+                raise
+            pieces = []
+        if program is not None:
+            self._policy.compare_if_due(followed, indices, program, step.parameters)
+            pieces = pieces or (([n], self._clipped_alone(step, n, program)) for n in indices)
+        for records, (total, losses, norms) in pieces:
+            self._finiteness.note(records, norms)
+            accumulate(step.sums, total)
+            if self.on_clipped is not None:
+                self.on_clipped(losses, norms)
+
+    def rehearse(self, step: Step, indices: Tensor, program: Program, always: bool) -> Findings:
+        """Check these records as a step would, and add nothing."""
+        followed, forward = self._prepared(self.records.batch(indices), program)
+        with self._losses(step, followed, forward):
+            pass
+        given = followed, indices.tolist(), program, step.parameters
+        return findings(followed, self._policy.compare_if_due(*given, always))
+
+    def _prepared(self, collated: Collated, program: Program) -> tuple[FollowedPass, Forward]:
+        followed = self.follow(collated)
+        return followed, partial(next(program.variants()), collated.batch, followed.batch.records)
+
+    @contextmanager
+    def _losses(self, step: Step, followed: FollowedPass, forward: Forward) -> Iterator[Tensor]:
+        """Losses that are each one record's. After the block, the model is as it was."""
+        try:
+            with torch.enable_grad(), followed.following():
+                losses = forward()
+            self.team.raise_anywhere(followed.refusal(losses))
+            yield losses
+        finally:
+            step.model_state = followed.close().after
+
+    def _clipped(self, step: Step, followed: FollowedPass, forward: Forward) -> Clipped:
+        with self._losses(step, followed, forward) as losses:
+            grads = per_sample(losses, step.parameters)
+            if grads._interaction is not None and len(losses) > 1:
+                raise refusals.mixing_in_graph(grads._interaction)
+            total, norms = step.mechanism.clipper.sum(
+                grads.masked(step.keep) if step.keep else grads
+            )
+            return total, losses.detach(), norms
+
+    def _clipped_alone(self, step: Step, index: int, program: Program) -> Clipped:
+        return self._clipped(
+            step, *self._prepared(self.records.batch(torch.tensor([index])), program)
+        )
+
+    def release(self, step: Step) -> None:
+        """Add noise, charge the step, and only then put the result in ``.grad``."""
+        stream = self.stream(Purpose.NOISE)
+        grads = self.team.noised(
+            lambda sums, parameters: step.mechanism.noised(sums, parameters, stream, step.keep),
+            step.sums,
+            step.parameters,
+        )
+        self.ledger.charge(step.mechanism.event(1))
+        self.steps_taken += 1
+        if step.model_state is not None:
+            step.model_state.apply()
+        optimizers.set_gradients(self.optimizer, step.parameters, grads)
