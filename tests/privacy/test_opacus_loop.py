@@ -188,14 +188,20 @@ def test_batches_taken_with_next_are_followed():
     assert torch_is_as_it_was()
 
 
-@pytest.mark.parametrize("ending", ["last_batch", "break", "error", "held_iterator"])
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("ending", ["last_batch", "break", "error", "interrupt", "held_iterator"])
 def test_torch_is_left_as_it_was_however_the_loop_ends(ending):
     loop = Loop(batch_size=4, noise_multiplier=1.0)
     batches = iter(loop.loader)
     if ending == "held_iterator":
         x, y = next(batches)
         step_on(loop, x, y)
-    with suppress(KeyError):
+    if ending == "interrupt":
+        loop.case.model[1].register_forward_hook(interrupt)
+    with suppress(KeyError, KeyboardInterrupt):
         for number, (x, y) in enumerate(loop.loader if ending != "held_iterator" else ()):
             if number == 1 and ending == "break":
                 break
@@ -214,6 +220,19 @@ def test_the_loaders_generator_does_not_fix_the_batches(seed):
         return [batch.tolist() for batch in Loop(loader=loader).loader]
 
     assert batches() != batches()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_records_cannot_meet_in_the_dataset(workers):
+    class Centring(TensorDataset):
+        def __getitems__(self, indices):
+            x, y = self[indices]
+            return list(zip(x - x.mean(0), y, strict=True))
+
+    case = small_case()
+    loader = DataLoader(Centring(*case.inputs, case.targets), 12, num_workers=workers)
+    assert_close(Loop(case, loader=loader).moved(), expected_sum(small_case()))
 
 
 def test_only_a_seeded_noise_generator_fixes_the_run():

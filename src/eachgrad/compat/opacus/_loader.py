@@ -8,7 +8,14 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    Subset,
+)
 
 from eachgrad.errors import InvalidArgument
 from eachgrad.privacy.batches import Records, dataset_size
@@ -39,6 +46,13 @@ class _Draws(Sampler[list[int]]):
                 "followed. Iterate over the loader that make_private returned."
             )
         return self.drawn
+
+
+class _OneByOne(Subset[Any]):
+    """Hides a dataset's ``__getitems__``, in which records could meet unseen."""
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        return [self.dataset[index] for index in indices]
 
 
 @dataclass(frozen=True)
@@ -104,7 +118,7 @@ class PoissonLoader(DataLoader[Any]):
         return self.loop.epoch(self.loop.draw(self.batches, self._piece), self._fetch)
 
     def _fetch(self, drawn: Iterator[list[int]]) -> Iterator[Collated]:
-        if not (self.num_workers or self.pin_memory or hasattr(self.dataset, "__getitems__")):
+        if not (self.num_workers or self.pin_memory):
             batch = self.loop.run.records.batch
             return (
                 batch(torch.tensor(indices)) if indices else self._collate([]) for indices in drawn
@@ -114,9 +128,11 @@ class PoissonLoader(DataLoader[Any]):
 
     @cached_property
     def _fetching_loader(self) -> DataLoader[Any]:
-        return DataLoader(
-            self.dataset, batch_sampler=self._draws, collate_fn=self._collate, **self._options
-        )
+        dataset = self.dataset
+        if hasattr(dataset, "__getitems__"):
+            dataset = _OneByOne(dataset, range(dataset_size(dataset)))
+        options = self._options | {"batch_sampler": self._draws, "collate_fn": self._collate}
+        return DataLoader(dataset, **options)
 
 
 def batches_per_epoch(loader: DataLoader[Any]) -> int:

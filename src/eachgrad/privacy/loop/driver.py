@@ -74,6 +74,7 @@ class Loop:
     def epoch(self, pieces: Iterator[Piece], fetch: Fetch) -> Iterator[Any]:
         """Hand out each piece's batch, and follow the user's code from there to its step."""
         watch = self._watch
+        self.recorder.end_interrupted_calls()
         watch.switch_off()
         watch.tickets.drop(*watch.tickets.open)
         watch.tickets = tickets = Tickets()
@@ -101,6 +102,7 @@ class Loop:
             raise
         finally:
             if watch.tickets is tickets:
+                self.recorder.end_interrupted_calls()
                 watch.is_in_for = False
                 watch.settle(stays_on=False)
 

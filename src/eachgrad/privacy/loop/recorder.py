@@ -81,6 +81,11 @@ class Recorder:
                 ticket.tape.forget_backward()
         self.reached = {}
 
+    def end_interrupted_calls(self) -> None:
+        """torch calls no hook after a KeyboardInterrupt."""
+        while self._running:
+            self._running.pop().stack.close()
+
     @contextmanager
     def replaying(self) -> Iterator[list[ModelCall]]:
         """Collect the model's calls, and keep them out of the step."""
