@@ -380,6 +380,20 @@ def test_a_compiled_model_is_followed_and_still_compiles_afterwards():
     assert len(graphs) == 1
 
 
+def test_monais_tensors_give_the_update_of_plain_ones():
+    from monai.data import MetaTensor
+
+    def moved(wrap):
+        torch.manual_seed(0)
+        case = Case(
+            nn.Conv2d(1, 2, 3), (torch.randn(4, 1, 5, 5),), torch.randn(4, 2, 3, 3), squared_error
+        )
+        records = [(wrap(x), wrap(y)) for x, y in zip(case.inputs[0], case.targets, strict=True)]
+        return movement(case.model, trainer_for(case, dataset=records).step)
+
+    torch.testing.assert_close(moved(MetaTensor), moved(torch.clone))
+
+
 def test_the_tuned_group_norm_runs_and_is_followed():
     def losses(mixer):
         norm, seen = eachgrad.nn.GroupNorm(2, 4, activation="silu"), []

@@ -1,6 +1,7 @@
 """What the user's own loop does around the model: skipping, logging, keeping and resuming."""
 
 import math
+import warnings
 from contextlib import suppress
 
 import pytest
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from eachgrad import EachgradError, SamplesInteract
-from eachgrad.compat.opacus import PrivacyEngine
+from eachgrad.compat.opacus import BatchMemoryManager, PrivacyEngine
 from tests.privacy.helpers import movement, small_case, torch_is_as_it_was, trainer_for, weights
 from tests.privacy.opacus_loop import Loop, expected_sum, spent
 
@@ -65,6 +66,89 @@ def test_a_skipped_step_is_refused(train):
     assert torch_is_as_it_was()
 
 
+def test_a_batch_that_was_left_comes_again_so_leaving_cannot_choose():
+    loop = Loop(batch_size=4, noise_multiplier=1.0)
+    step_on(loop, *next(iter(loop.loader)))
+    left, again = (next(iter(loop.loader))[0].tolist() for _ in range(2))
+    assert left == again
+
+    def break_on_every_batch():
+        for _ in range(5):
+            for x, _ in loop.loader:
+                loop.model(x)
+                break
+
+    with pytest.raises(EachgradError, match=r"without optimizer\.step"):
+        break_on_every_batch()
+
+
+def test_a_schedule_must_not_count_pieces():
+    loop = Loop(noise_multiplier=1.0)
+    rates = torch.optim.lr_scheduler.ExponentialLR(loop.optimizer, 0.5)
+    options = {"data_loader": loop.loader, "optimizer": loop.optimizer}
+
+    def train(after_step):
+        with BatchMemoryManager(max_physical_batch_size=5, **options) as pieces:
+            for batch in pieces:
+                step_on(loop, *batch)
+                after_step()
+
+    with (
+        pytest.raises(EachgradError, match="between the pieces"),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        train(rates.step)
+    loop.optimizer.attach_step_hook(lambda optimizer: rates.step())
+    with warnings.catch_warnings(action="ignore"):
+        train(lambda: None)
+    assert len(loop.engine.accountant) == 1
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_record_that_the_loop_stores_in_a_buffer_is_found(when):
+    loop = Loop(noise_multiplier=1.0)
+    loop.case.model.register_buffer("example", torch.zeros(3))
+
+    def train():
+        for x, y in loop.loader:
+            if when == "before":
+                loop.model.example.copy_(x[0])
+            step_on(loop, x, y)
+            loop.model.example.copy_(x[0])
+
+    with pytest.raises(SamplesInteract, match="changes example"):
+        train()
+
+
+def test_a_number_read_in_an_earlier_step_must_not_reach_the_loss():
+    loop = Loop(noise_multiplier=1.0)
+
+    def train(level):
+        for _ in range(2):
+            for x, y in loop.loader:
+                loss = F.mse_loss(loop.model(x), y)
+                (loss / level).backward()
+                loop.optimizer.step()
+                level = 0.9 * level + 0.1 * loss.item()
+
+    with pytest.raises(SamplesInteract, match="hands the batch's values to Python"):
+        train(1.0)
+
+
+def test_constants_that_a_poisson_batch_comes_to_equal_stay_constants():
+    case, sizes, steps, temperature = small_case(32), set(), 4, 0.25
+    loop = Loop(case, batch_size=4, noise_multiplier=1.0)
+    loop.optimizer.param_groups[0]["lr"] = 0.01
+    for _ in range(8):
+        for x, y in loop.loader:
+            time = torch.randint(0, steps, (x.shape[0],))
+            out = loop.model(x + time[:, None]) / temperature
+            ((out - y).square().sum() / (2 * max(len(x), 1))).backward()
+            loop.optimizer.step()
+            sizes.add(len(x))
+    assert {2, 3, 4} <= sizes
+
+
 def test_evaluating_on_the_private_loader_skips_no_step():
     loop = Loop(batch_size=4, noise_multiplier=1.0)
     for _ in range(2):
@@ -76,9 +160,9 @@ def test_evaluating_on_the_private_loader_skips_no_step():
 
 
 def logs_around_the_loss(model, x, y, log):
-    out = model(x)
+    out, weight = model(x), 0.0
     log.append((out.sign() == y.sign()).sum().item())
-    loss = F.mse_loss(out, y)
+    loss = weight * F.cross_entropy(out, y.argmax(1)) + F.mse_loss(out, y)
     value = loss.item()
     if not math.isfinite(value):
         log.append(out.detach().numpy())
@@ -146,13 +230,18 @@ def centres_in_numpy(model, x, y):
     return nn.MSELoss()(model(x), torch.from_numpy(centred))
 
 
+def sets_an_attribute(model, x, y):
+    model.scale = x.abs().max().item()
+    return F.mse_loss(model(x), y)
+
+
 def picks_the_smaller_loss(model, x, y):
     out = model(x)
     return min(F.mse_loss(out, y), F.l1_loss(out, y))
 
 
 READS = [branches_on_a_rare_record, branches_on_a_number, scales_by_a_number]
-READS += [centres_in_numpy, picks_the_smaller_loss]
+READS += [centres_in_numpy, sets_an_attribute, picks_the_smaller_loss]
 
 
 @pytest.mark.parametrize("loss", READS)
@@ -161,6 +250,16 @@ def test_a_value_that_the_loop_reads_must_not_reach_the_loss(loss):
     with pytest.raises(SamplesInteract, match=r"hands the batch's values to Python.*_loop\.py:\d+"):
         loop.epoch(loss=lambda batch: loss(loop.model, *batch))
     assert len(loop.engine.accountant) == 0
+
+
+def test_a_weight_computed_from_the_batchs_size_is_refused():
+    def loss(batch):
+        share = len(batch[0]) / 100
+        return share * loop.loss(batch)
+
+    loop = Loop(noise_multiplier=1.0)
+    with pytest.raises(SamplesInteract, match="from the batch's size"):
+        loop.epoch(loss=loss)
 
 
 def test_a_statistic_kept_after_the_step_is_known_when_it_comes_back():
@@ -182,6 +281,7 @@ def test_batches_taken_with_next_are_followed():
     moved = movement(loop.model, lambda: step_on(loop, *next(iter(loop.loader))))
     assert_close(moved, expected_sum(small_case()))
     x, y = next(iter(loop.loader))
+    assert x.shape == (len(y), 3)
     assert torch_is_as_it_was()
     with pytest.raises(SamplesInteract, match="in std"):
         step_on(loop, x, y / y.std())
@@ -276,7 +376,12 @@ def test_the_optimisers_state_carries_the_privacy_spent():
     for loop, steps in ((first, 2), (second, 1), (second, 1)):
         loop.optimizer.load_state_dict(state)
         assert loop.engine.get_epsilon(1e-5) == spent(steps, rate=1.0)
-    torch.optim.SGD(small_case().model.parameters(), lr=1).load_state_dict(state)
+    model, engine = small_case().model, PrivacyEngine()
+    plain = torch.optim.SGD(model.parameters(), lr=1)
+    plain.load_state_dict(state)
+    parts = {"module": model, "optimizer": plain, "data_loader": first.loader}
+    engine.make_private(**parts, noise_multiplier=1.0, max_grad_norm=1.0)
+    assert engine.get_epsilon(1e-5) == spent(1, rate=1.0)
 
 
 @pytest.mark.filterwarnings("ignore")

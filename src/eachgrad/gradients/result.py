@@ -20,9 +20,13 @@ from eachgrad.precision import wide_dtype
 
 @contextmanager
 def exact_arithmetic(device: torch.device) -> Iterator[None]:
-    """No graph is recorded, and a caller's autocast does not narrow the sums."""
+    """No graph is recorded, and a caller's autocast does not narrow the sums.
+
+    What is computed from a subclass's tensors, such as MONAI's, is a plain tensor.
+    """
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
+        stack.enter_context(torch._C.DisableTorchFunctionSubclass())
         stack.enter_context(explaining_autograd_errors())
         if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))

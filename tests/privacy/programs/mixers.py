@@ -952,3 +952,102 @@ def collation_blends_with_the_previous_batch():
         return blended
 
     return in_collation(blend)
+
+
+@mixer(flows=False)
+def unmasked_padding_after_word_dropout_in_python():
+    def collate(records):
+        kept = [[w if random.random() > 0.2 else 0 for w in x.tolist()] for x, _ in records]
+        return pad([(torch.tensor(x), label) for x, (_, label) in zip(kept, records, strict=True)])
+
+    words = nn.Embedding(VOCAB, FEATURES)
+    model = Net(lambda net, x, mask: net.mlp(net.words(x).mean(1)), words=words, mlp=mlp())
+    return Program(model, sentences(), classify, collate)
+
+
+@mixer(flows=False)
+def batch_size_after_numpy_noise_in_collation():
+    program = in_collation(lambda x: x + torch.from_numpy(np.random.rand(*x.shape)).float())
+    return replace(program, losses=lambda model, batch: classify(model, batch) * len(batch[0]))
+
+
+@mixer(flows=True)
+def running_maximum_kept_as_a_python_float():
+    def forward(net, x):
+        net.peak = max(net.peak, x.abs().max().item())
+        return net.mlp(x / net.peak)
+
+    return Program(Net(forward, mlp=mlp(), peak=0.0), vectors(), classify)
+
+
+@mixer(flows=False)
+def running_maximum_in_numpy_collation():
+    peak = [0.0]
+
+    def scale(x):
+        peak[0] = max(peak[0], np.abs(x.numpy()).max())
+        return x / peak[0]
+
+    return in_collation(scale)
+
+
+@mixer(flows=True)
+def sparse_inputs_with_a_faint_batch_mean():
+    def forward(net, x):
+        dense = x.to_dense()
+        return net.mlp(dense - 1e-9 * dense.mean(0))
+
+    collate = in_collation(torch.Tensor.to_sparse).collate_fn
+    return Program(Net(forward, mlp=mlp()), vectors(), classify, collate)
+
+
+@mixer(flows=True)
+def numpy_rescales_the_tensors_own_memory():
+    def rescale(x):
+        shared = x.numpy()
+        shared /= max(1, np.abs(shared).max() / 100)
+        return x
+
+    return before_the_model(rescale)
+
+
+@mixer(flows=False, steps=COIN_TOSSES)
+def mixup_in_numpy_on_some_steps():
+    def forward(net, x):
+        values = x.numpy()
+        if np.random.rand() < 0.5:
+            values = (values + np.roll(values, 1, 0)) / 2
+        return net.mlp(torch.from_numpy(values))
+
+    return Program(Net(forward, mlp=mlp()), vectors(), classify)
+
+
+@mixer(flows=False)
+def a_little_unmasked_padding_with_bfloat16_weights():
+    def forward(net, x, mask):
+        return net.mlp((x * mask[..., None]).bfloat16().mean(1)).float()
+
+    model = Net(forward, mlp=mlp().bfloat16())
+    return Program(model, sequences([100, 100, 100, 103]), classify, pad)
+
+
+@mixer(flows=False)
+def longest_length_taken_from_a_list():
+    def losses(model, batch):
+        x, lengths, labels = batch
+        return cross_entropy(model(x.sum(1) / max(lengths)), labels)
+
+    return Program(mlp(), sequences(), losses, parts.pad_with_lengths)
+
+
+@mixer(flows=False)
+def batch_kept_in_the_extra_state():
+    class Keeping(Net):
+        def get_extra_state(self):
+            return vars(self).get("last")
+
+    def forward(net, x):
+        net.last = x.detach()
+        return net.mlp(x)
+
+    return Program(Keeping(forward, mlp=mlp()), vectors(), classify)

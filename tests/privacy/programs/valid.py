@@ -3,6 +3,7 @@
 They train in float32, and take their dtype from their inputs so that the oracle can widen them.
 """
 
+import copy
 import itertools
 import random
 from collections.abc import Callable
@@ -960,3 +961,36 @@ def diffusers_unet():
     )
     noisy, noise = torch.randn(2, RECORDS, 1, 4, 4)
     return Program(unet, list(zip(noisy, torch.arange(RECORDS), noise, strict=True)), losses)
+
+
+@valid(trainer_only=True)  # It fails on an empty batch, in plain PyTorch too.
+def connectionist_temporal_classification():
+    def losses(model, batch):
+        x, mask, labels = batch
+        scores, targets = (
+            model(x).log_softmax(2).transpose(0, 1),
+            (labels[:, None] + 1).repeat(1, 2),
+        )
+        return F.ctc_loss(scores, targets, mask.sum(1), 1 + labels * 0, reduction="none")
+
+    return Program(parts.mlp(outputs=3), parts.sequences(), losses, parts.pad)
+
+
+@valid()
+def margin_loss():
+    return in_the_loss(lambda logits, labels: F.multi_margin_loss(logits, labels, reduction="none"))
+
+
+@valid()
+def labels_picked_with_a_range():
+    return in_the_loss(lambda logits, labels: -logits.log_softmax(1)[range(len(labels)), labels])
+
+
+@valid()
+def loss_under_vmap():
+    return replace(in_the_loss(torch.vmap(F.cross_entropy)), rand_on_empty=True)
+
+
+@valid()
+def inputs_wrapped_anew():
+    return before_the_model(lambda x: copy.deepcopy(x).as_subclass(torch.Tensor))

@@ -115,7 +115,7 @@ class PoissonLoader(DataLoader[Any]):
         )
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return self.loop.epoch(self.loop.draw(self.batches, self._piece), self._fetch)
+        return self.loop.epoch(self.batches, self._piece, self._fetch)
 
     def _fetch(self, drawn: Iterator[list[int]]) -> Iterator[Collated]:
         if not (self.num_workers or self.pin_memory):
@@ -131,8 +131,9 @@ class PoissonLoader(DataLoader[Any]):
         dataset = self.dataset
         if hasattr(dataset, "__getitems__"):
             dataset = _OneByOne(dataset, range(dataset_size(dataset)))
-        options = self._options | {"batch_sampler": self._draws, "collate_fn": self._collate}
-        return DataLoader(dataset, **options)
+        return DataLoader(
+            dataset, batch_sampler=self._draws, collate_fn=self._collate, **self._options
+        )
 
 
 def batches_per_epoch(loader: DataLoader[Any]) -> int:

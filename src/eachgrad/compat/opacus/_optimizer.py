@@ -31,6 +31,7 @@ class PrivateOptimizer(Optimizer):
         self.noise_multiplier = loop.run.mechanism.noise.multiplier
         self.max_grad_norm = loop.run.mechanism.clipper.bound
         self._hook: Callable[[PrivateOptimizer], None] | None = None
+        self._charge_what_was_loaded()
 
     def __getattr__(self, name: str) -> Any:
         if name == "original_optimizer" or name.startswith("__"):
@@ -45,13 +46,17 @@ class PrivateOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """With the privacy spent, since a framework's checkpoint knows nothing of the engine."""
-        return self.original_optimizer.state_dict() | {_LEDGER: self.loop.run.ledger.entries()}
+        state = self.original_optimizer.state_dict()
+        # In a group, where it outlasts being loaded into the optimiser before make_private.
+        state["param_groups"][0][_LEDGER] = self.loop.run.ledger.entries()
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        state = dict(state_dict)
-        spent = state.pop(_LEDGER, {})
-        self.original_optimizer.load_state_dict(state)
-        self.loop.run.ledger.merge(spent)
+        self.original_optimizer.load_state_dict(state_dict)
+        self._charge_what_was_loaded()
+
+    def _charge_what_was_loaded(self) -> None:
+        self.loop.run.ledger.merge(self.original_optimizer.param_groups[0].pop(_LEDGER, {}))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.original_optimizer.add_param_group(param_group)
@@ -75,6 +80,7 @@ class PrivateOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._charge_what_was_loaded()
         run = self.loop.run
         run.mechanism = replace(
             run.mechanism,

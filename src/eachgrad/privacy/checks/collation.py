@@ -48,6 +48,7 @@ class Notes:
     outline: tuple[object, ...] = ()  # Changes when collation takes another path.
     is_settled: bool = True  # Whether Python's part, if it had one, could be checked.
     refusal: Exception | None = None
+    python_state: PythonState | None = None  # Before collation, if it could draw.
     moves: list[Place] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)  # The batch's, but for the number of records.
 
@@ -58,6 +59,7 @@ class Collated(NamedTuple):
 
     def mark(self, trail: Trail) -> None:
         for tensor, label in zip(tensors_in(self.batch), self.notes.labels, strict=True):
+            self.notes.batch.has_sparse_tensors |= not is_followable(tensor)
             entry = Entry(self.notes.batch, None, label.is_guess, label.origin, label.suspicion)
             trail.mark(tensor, label.marks, entry)
 
@@ -126,6 +128,7 @@ class _Collation:
         self._batch.has_python_values = len(leaves(batch)) > len(self._tensors)
         path = frozenset(map(str, self._log.operations))
         notes = Notes(self._batch, labels, (path, len(set(sizes)) > 1), moves=self._log.moves)
+        notes.python_state = self._python
         for place, dim in self._dims.items():
             notes.sizes += [n for d, n in enumerate(self._tensors[place].shape) if d != dim]
         notes.sizes = notes.sizes or [max(sizes)]
@@ -214,8 +217,11 @@ class _Collation:
             place not in self._dims or tensor.shape[self._dims[place]] != count * self._views
             for place, tensor in enumerate(self._tensors)
         )
+        if not self._keeps_rows(self._again(self._records)[0], notes.labels, ()):
+            notes.is_settled = False  # It draws from a generator of its own.
+            return
         halves = [range(count // 2), range(count // 2, count)]
-        for half, extreme in product(halves, extremes.EXTREMES[:2]):
+        for half, extreme in product(halves, (extremes.high, extremes.invalid)):
             for integers in (False,) if has_offsets else (True, False):
                 again = self._with_extremes(half, extreme, integers)
                 if again is not None:
@@ -223,13 +229,10 @@ class _Collation:
             else:
                 notes.is_settled = False
                 continue
-            if self._keeps_rows(again, notes.labels, half):
-                continue
-            if self._keeps_rows(self._again(self._records)[0], notes.labels, ()):
+            if not self._keeps_rows(again, notes.labels, half):
                 escape = self._log.escapes[0].place if self._log.escapes else None
                 notes.refusal = refusals.mixing_in_collation(self._collate_fn, escape)
-            notes.is_settled = False  # It draws from a generator of its own.
-            return
+                return
 
     def _with_extremes(
         self, half: range, extreme: extremes.Extreme, integers: bool

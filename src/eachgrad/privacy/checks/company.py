@@ -7,14 +7,14 @@ the same records run together and apart, and other records are taken to extremes
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 
 import numpy as np
 
 from eachgrad.errors import SamplesInteract
 from eachgrad.privacy.checks import refusals
 from eachgrad.privacy.checks.collation import Record, size_of
-from eachgrad.privacy.checks.extremes import EXTREMES, Extreme, taken_to
+from eachgrad.privacy.checks.extremes import Extreme, high, invalid, low, taken_to
 from eachgrad.privacy.checks.trials import GROUP, Outcome, Trials
 from eachgrad.privacy.flow.places import Place
 from eachgrad.privacy.flow.trail import Forcing
@@ -36,6 +36,7 @@ class Comparison:
         picked = sorted({0, len(ordered) // 2, len(ordered) - 1})
         self._group = [ordered[place] for place in picked]
         self._rest = [record for place, record in enumerate(ordered) if place not in picked]
+        self._singles: dict[bool, list[Outcome]] = {}
         self.is_partial = False  # Whether Python's random branches kept some sizes from comparing.
 
     def confirm_suspicion(self) -> None:
@@ -46,45 +47,60 @@ class Comparison:
         if all(self._trials.run(company, gradients=False).suspicion for company in companies):
             raise refusals.mixing(self._trials.model, real.suspicion)
 
-    def split_the_batch(self, gradients: bool) -> None:
+    def may_agree(self) -> bool:
+        """A quick look, with forward passes alone."""
+        apart = Outcome.of_parts(self._alone(False)[: self._most])
+        together = self._run(self._group[: self._most], False)
+        return not apart.misfits(together) or apart.draws != together.draws
+
+    def split_the_group(self, gradients: bool) -> None:
         singles = [[record] for record in self._group]
-        halves = [half for half in (self._rest[::2], self._rest[1::2]) if half]
-        alone = [self._trials.run(single, gradients=gradients) for single in singles]
-        if self._most == 1:
-            again = self._trials.run(singles[0], gradients=False)
-            if again.misfits(alone[0]) and self._may_keep_records():
-                raise refusals.not_repeatable()
-            return
-        if gradients or not halves:
+        alone = self._alone(gradients)
+        if self._most > 1:
             self._compare(singles[: self._most], alone[: self._most], gradients, details=gradients)
+        elif self._may_keep_records() and self._run(singles[0], False).misfits(alone[0]):
+            raise refusals.not_repeatable()
+
+    def split_the_batch(self, gradients: bool) -> None:
+        halves = [half for half in (self._rest[::2], self._rest[1::2]) if half]
         if halves:
-            outcomes = [self._trials.run(half, gradients=gradients) for half in halves]
-            self._compare([*singles, *halves], [*alone, *outcomes], gradients)
+            outcomes = self._alone(gradients) + [self._run(half, gradients) for half in halves]
+            self._compare([*([record] for record in self._group), *halves], outcomes, gradients)
+        elif not gradients:
+            self.split_the_group(gradients)
+
+    def _run(self, company: Sequence[Record], gradients: bool) -> Outcome:
+        return self._trials.run(company, gradients=gradients)
+
+    def _alone(self, gradients: bool) -> list[Outcome]:
+        if gradients not in self._singles:
+            self._singles[gradients] = [self._run([record], gradients) for record in self._group]
+        return self._singles[gradients]
 
     def _compare(
         self, parts: Parts, apart: list[Outcome], gradients: bool, details: bool = False
     ) -> None:
         whole = [record for part in parts for record in part]
         together = self._trials.run(whole, gradients=gradients, details=details)
-        misfits = Outcome.of_parts(apart).misfits(together)
+        misfits, trials = Outcome.of_parts(apart).misfits(together), self._trials
         if not misfits:
             return
-        trials = self._trials
-        repeats = not trials.run(whole, gradients=False).misfits(together)
-        if not repeats or len(Outcome.of_parts([*apart, together]).draws) > 1:
-            # Python's draws follow a record's place in the batch, so they are steadied too.
-            if not repeats and self._may_keep_records():
-                raise refusals.not_repeatable()
+        repeats = not self._run(whole, False).misfits(together)
+        if not repeats and self._may_keep_records():
+            raise refusals.not_repeatable()
+        # Python's draws follow a record's place in the batch, so they are steadied too; but not
+        # if the records' own values may come back from Python.
+        is_random = not repeats or len(Outcome.of_parts([*apart, together]).draws) > 1
+        if is_random and not self._may_keep_records():
             trials = replace(trials, pinned={}, pins_numbers=repeats)
             together = trials.run(whole, gradients=gradients)
             apart = [trials.run(part, gradients=gradients) for part in parts]
             misfits = Outcome.of_parts(apart).misfits(together)
-            if misfits and self._draws_matter(trials, whole, together):
-                if not repeats:
-                    raise refusals.not_repeatable()
-                self._compare_in_one_place()
-                return
-        if misfits and misfits > self._unsteady(trials, [whole, *parts], [together, *apart]):
+        if misfits and is_random and self._draws_matter(trials, whole, together):
+            if not repeats:
+                raise refusals.not_repeatable()
+            self._compare_the_first(trials, whole, apart[0], together)
+        elif misfits and misfits > self._unsteady(trials, [whole, *parts], [together, *apart]):
             raise self._diagnosis(trials)
 
     def _may_keep_records(self) -> bool:
@@ -96,15 +112,28 @@ class Comparison:
         others = (trials.run(whole, gradients=False, seed=seed) for seed in range(1, 9))
         return any(other.misfits(together) for other in others)
 
-    def _compare_in_one_place(self) -> None:
-        """With the same size and draws, the first record must not care who follows it."""
-        self.is_partial = True
-        first, group = self._group[0], self._group[: self._most]
-        among_copies, among_others = map(self._trials.run, ([first] * len(group), group))
-        if among_copies.draws == among_others.draws and among_copies.misfits(among_others) == len(
-            group
-        ):
-            raise self._blame_the_company()
+    def _compare_the_first(
+        self, trials: Trials, whole: list[Record], alone: Outcome, together: Outcome
+    ) -> None:
+        """Only the first record gets the same draws as it does alone, or among its own copies."""
+        copies = [whole[0]] * len(whole)
+
+        def at_an_end(outcome: Outcome, other: Outcome) -> bool:  # The shortest sorts to an end.
+            return not all(
+                outcome.row(a).misfits(other.row(b)) for a, b in product((0, -1), repeat=2)
+            )
+
+        if not at_an_end(alone, together):
+            among_copies = trials.run(copies, gradients=False)
+            if among_copies.draws != together.draws or not at_an_end(among_copies, together):
+                raise self._blame_the_company(refusals.UNSTEADY_DRAWS)
+        alike = trials.run(copies, gradients=False, alike=True)
+        if Outcome.of_parts([alone] * len(copies)).misfits(alike):
+            others = (trials.run(copies, gradients=False, alike=True, seed=n) for n in range(1, 9))
+            is_steady = all(other.log.operations == alike.log.operations for other in others)
+            if is_steady and not self._may_keep_records():
+                raise self._diagnosis(trials)
+            self.is_partial = True
 
     @staticmethod
     def _unsteady(trials: Trials, companies: Parts, outcomes: list[Outcome]) -> int:
@@ -125,7 +154,7 @@ class Comparison:
         first, real = self._group[0], trials.real
         alone = trials.run([first], details=True)
         for count in (min(GROUP, self._most), real.batch.records):
-            copies = trials.run([first] * max(count, 2), details=True)
+            copies = trials.run([first] * max(count, 2), details=True, alike=True)
             if (
                 Outcome.of_parts([alone] * len(copies.losses)).misfits(copies)
                 and not real.log.gaps
@@ -136,7 +165,7 @@ class Comparison:
                 )
         return self._blame_the_company()
 
-    def _blame_the_company(self) -> SamplesInteract:
+    def _blame_the_company(self, aside: str = "") -> SamplesInteract:
         real, collate_fn = self._trials.real, self._trials.records.collate_fn
         places = [
             *real.log.gaps,
@@ -148,11 +177,13 @@ class Comparison:
             and size_of(self._group[0]) != size_of(self._group[-1])
             and not real.log.gaps
         ):
-            return refusals.dependence_on_padding(collate_fn)
+            return refusals.dependence_on_padding(collate_fn, aside)
         code = self._code
         if collate_fn is not None:
             code += f", and in collate_fn ({refusals.definition(collate_fn)})"
-        return refusals.dependence_on_company(self._trials.model, next(iter(places), None), code)
+        return refusals.dependence_on_company(
+            self._trials.model, next(iter(places), None), code, aside
+        )
 
     def force_escapes(self) -> None:
         """Wherever values leave the tensors, take all records' but the first to extremes."""
@@ -167,6 +198,8 @@ class Comparison:
                 raise refusals.mixing_in_python(self._trials.model, source, escape.place)
         if real.batch.has_python_values and self._moves_the_first(usual, self._among_extremes):
             raise self._blame_the_company()
+        if self._run(group, False).misfits(usual(gradients=False)):  # An extreme value has stuck.
+            raise refusals.not_repeatable()
 
     def _forced_at(self, source: Place, extreme: Extreme, gradients: bool) -> Outcome:
         group = self._group[: self._most]
@@ -181,11 +214,15 @@ class Comparison:
     def _moves_the_first(
         self, usual: Callable[..., Outcome], run: Callable[[Extreme, bool], Outcome]
     ) -> bool:
-        for extreme in EXTREMES:
+        has_come_back = False
+        for extreme in (high, low, invalid):
+            if extreme is invalid and not has_come_back:
+                break  # It is only logged, and a NaN would spoil the log.
             before = usual(gradients=False)
             try:
                 with np.errstate(all="ignore"):
                     outcome = run(extreme, False)
+                    has_come_back |= _path(outcome) != _path(before) or bool(outcome.log.gaps)
                     # Equal losses have equal gradients, unless they were computed another way.
                     if _shares_a_record(before, outcome) and _path(outcome) != _path(before):
                         before, outcome = usual(gradients=True), run(extreme, True)
@@ -194,8 +231,7 @@ class Comparison:
                     raise
                 continue  # An assertion only raises, and code may reject what it could never meet.
             if outcome.draws == before.draws and not _shares_a_record(before, outcome):
-                again = self._trials.run(self._group[: self._most], gradients=False)
-                return not again.misfits(before)
+                return True
         return False
 
 
@@ -205,12 +241,7 @@ def _path(outcome: Outcome) -> object:
 
 def _shares_a_record(usual: Outcome, outcome: Outcome) -> bool:
     """The first record may have been sorted into any row."""
-    return any(
-        not usual._replace(
-            losses=[loss], norms=None if usual.norms is None else [usual.norms[row]], direction=None
-        ).misfits(outcome)
-        for row, loss in enumerate(usual.losses)
-    )
+    return not all(usual.row(place).misfits(outcome) for place in range(len(usual.losses)))
 
 
 def _first_change(first: Outcome, second: Outcome) -> Place | None:

@@ -13,7 +13,7 @@ from eachgrad.privacy.containers import is_plain_list, mapped
 _FAR = 1e4
 
 
-def _high(x: Tensor) -> Tensor:
+def high(x: Tensor) -> Tensor:
     if x.dtype == torch.bool:
         return torch.ones_like(x)
     if x.is_floating_point() or x.is_complex():
@@ -21,17 +21,16 @@ def _high(x: Tensor) -> Tensor:
     return (2 * x.long().abs() + 1).clamp(max=torch.iinfo(x.dtype).max).to(x.dtype)
 
 
-def _low(x: Tensor) -> Tensor:
-    return -_high(x) if x.is_floating_point() or x.is_complex() else torch.zeros_like(x)
+def low(x: Tensor) -> Tensor:
+    return -high(x) if x.is_floating_point() or x.is_complex() else torch.zeros_like(x)
 
 
-def _invalid(x: Tensor) -> Tensor:
+def invalid(x: Tensor) -> Tensor:
     """NaN shows through any factor, however small. Integers have none, so they go low."""
-    return x * torch.nan if x.is_floating_point() or x.is_complex() else _low(x)
+    return x * torch.nan if x.is_floating_point() or x.is_complex() else low(x)
 
 
 Extreme = Callable[[Tensor], Tensor]
-EXTREMES: tuple[Extreme, ...] = (_high, _invalid, _low)
 
 
 def copied(record: Any) -> Any:

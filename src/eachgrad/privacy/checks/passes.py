@@ -32,6 +32,15 @@ class Program(Protocol):
         """Functions of a batch and its number of records. One of them is the user's code."""
 
 
+def stored_records(trail: Trail, model: nn.Module, snapshot: Snapshot) -> SamplesInteract | None:
+    for name, tensor in snapshot.saved_values():
+        reading = trail.read(local_part(tensor))
+        if reading is not None and not reading.entry.is_guess and reading.marks.any():
+            trail.forget(local_part(tensor))  # Once the user has cleared it, the run may go on.
+            return refusals.state_leak(model, name, reading.entry.origin)
+    return None
+
+
 class FollowedPass:
     """It begins with a batch. Run the user's code under ``following``, then call ``close``."""
 
@@ -44,6 +53,8 @@ class FollowedPass:
         self._snapshot: Snapshot | None = None
         log.moves += self.notes.moves
         collated.mark(trail)
+        if self.batch.has_sparse_tensors:
+            log.gaps.append(trail.here("a sparse tensor of the batch"))
 
     def watch_model(self) -> None:
         """From now on, keep what is needed to undo writes to the model."""
@@ -58,17 +69,13 @@ class FollowedPass:
 
     def refusal(self, losses: Tensor | None) -> Exception | None:
         """Why this pass must not be released, as far as its marks tell."""
-        found = self.notes.refusal or self._stored_records()
+        found = self.notes.refusal
+        if found is None and self._snapshot is not None:
+            found = stored_records(self.trail, self._model, self._snapshot)
         return found or (None if losses is None else self._mixing(losses))
 
-    def _stored_records(self) -> SamplesInteract | None:
-        for name, slot in self._snapshot.writes().after.slots.items() if self._snapshot else ():
-            reading = None if slot.tensor is None else self.trail.read(local_part(slot.tensor))
-            if reading is not None and not reading.entry.is_guess and reading.marks.any():
-                return refusals.state_leak(self._model, name, reading.entry.origin)
-        return None
-
     def _mixing(self, losses: Tensor) -> SamplesInteract | None:
+        self.log.gaps += [escape.place for escape in self.log.escapes if escape.was_written()]
         reading = self.trail.read(losses)
         if reading is None or (reading.entry.is_guess and reading.entry.shadow is None):
             if self.batch.records > 1:

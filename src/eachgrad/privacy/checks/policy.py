@@ -1,10 +1,10 @@
 """The one policy: what is checked in every pass, and when records are compared as well."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,8 @@ from eachgrad.privacy.batches import Records
 from eachgrad.privacy.checks.collation import Record
 from eachgrad.privacy.checks.company import Comparison
 from eachgrad.privacy.checks.passes import FollowedPass, Program
-from eachgrad.privacy.checks.refusals import is_verdict
+from eachgrad.privacy.checks.refusals import ThroughPython, is_verdict
+from eachgrad.privacy.checks.state import attributes_restored
 from eachgrad.privacy.checks.steadying import awakened
 from eachgrad.privacy.checks.trials import GROUP, Trials
 from eachgrad.privacy.randomness import seeded
@@ -114,18 +115,33 @@ class Policy:
         parameters: Mapping[str, Tensor],
     ) -> bool:
         tensors = chain(self._model.parameters(), self._model.buffers())
-        can_widen = not any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in tensors)
+        is_narrow = any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in tensors)
         trials = partial(Trials, real, self._model, parameters, self._records, self._team)
+
         errors: list[Exception] = []
-        with awakened(parameters):
+
+        def compare(losses_of: Callable[[Any, int], Tensor], widens: bool) -> bool:
+            given = records, program.most_records, program.description
+            comparison = Comparison(trials(losses_of, widens), *given)
+            if (
+                any(map(is_verdict, errors)) and not comparison.may_agree()
+            ):  # Spares the search for a cause, once more.
+                raise next(filter(is_verdict, errors))
+            if widens and is_narrow:  # No gradient can be taken so, and memory would double.
+                comparison.split_the_group(gradients=False)
+                return compare(losses_of, False)
+            return due.run(comparison)
+
+        with awakened(parameters), attributes_restored(self._model):
             for losses_of in program.variants():
-                for widens in (True, False) if can_widen else (False,):
-                    given = records, program.most_records, program.description
+                for widens in (True, False):
                     try:
-                        return due.run(Comparison(trials(losses_of, widens), *given))
+                        return compare(losses_of, widens)
+                    except ThroughPython:
+                        raise
                     except Exception as error:
                         errors.append(error)
-                    if is_verdict(errors[-1]):  # Any other error may mean that it needs autocast.
+                    if is_verdict(errors[-1]):  # Any other error may mean that it needs its dtype.
                         break
         raise next(filter(is_verdict, errors), errors[0])
 
@@ -138,6 +154,8 @@ class _Due(NamedTuple):
     def run(self, comparison: Comparison) -> bool:
         if self.suspicion:
             comparison.confirm_suspicion()
+        if self.everything:
+            comparison.split_the_group(gradients=True)
         if self.everything or self.losses:
             comparison.split_the_batch(gradients=self.everything)
         if self.everything:

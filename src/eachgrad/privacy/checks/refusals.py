@@ -13,10 +13,18 @@ _OWN_TOTALS = (
     "Compute it for each record by itself. A mean over a mask or over tokens must divide each "
     'record by its own count: use reduction="none", as in (each * mask).sum(1) / mask.sum(1).'
 )
+UNSTEADY_DRAWS = (
+    " The code also draws from NumPy or random, in an order that follows the batch. If that is the "
+    "only cause, draw from torch, or in the dataset."
+)
 
 
 class Unrepeatable(SamplesInteract):
     """The user's code failed on the records of a trial."""
+
+
+class ThroughPython(SamplesInteract):
+    """Found with extreme values, which may have stuck, so no further trial can be trusted."""
 
 
 def is_verdict(error: Exception) -> bool:
@@ -68,9 +76,9 @@ def mixing_in_graph(operation: str) -> SamplesInteract:
     )
 
 
-def mixing_in_python(model: nn.Module, source: Place, exit: Place) -> SamplesInteract:
+def mixing_in_python(model: nn.Module, source: Place, exit: Place) -> ThroughPython:
     leaves = "" if source == exit else f" The result leaves the tensors in {exit}."
-    return SamplesInteract(
+    return ThroughPython(
         f"A record's gradient depends on other records through Python, {_UNBOUNDED}. Records meet "
         f"in {_located(model, source)}.{leaves} Compute that value, or take that branch, for each "
         "record by itself."
@@ -94,25 +102,27 @@ def dependence_on_size(model: nn.Module, place: Place | None, code: str) -> Samp
     )
 
 
-def dependence_on_padding(collate_fn: Callable[..., Any]) -> SamplesInteract:
+def dependence_on_padding(collate_fn: Callable[..., Any], aside: str) -> SamplesInteract:
     return SamplesInteract(
         f"A record's gradient changes with the length of the others in its batch, {_UNBOUNDED}. "
         f"The cause is unmasked padding, or cropping, from collate_fn ({definition(collate_fn)}). "
         "Mask the padding in attention, means and the loss; read a sequence's own last position; "
-        "give left padding position ids; or pad every record to one fixed length."
+        "give left padding position ids; or pad every record to one fixed length." + aside
     )
 
 
-def dependence_on_company(model: nn.Module, place: Place | None, code: str) -> SamplesInteract:
+def dependence_on_company(
+    model: nn.Module, place: Place | None, code: str, aside: str
+) -> SamplesInteract:
     seen = f"Start from {_located(model, place)}." if place else f"Look in {code}."
     return SamplesInteract(
         f"A record's gradient changes with the rest of its batch, {_UNBOUNDED}. {seen} Statistics "
-        "of the batch, unmasked padding and a capacity that records share all do this."
+        "of the batch, unmasked padding and a capacity that records share all do this." + aside
     )
 
 
-def not_repeatable() -> SamplesInteract:
-    return SamplesInteract(
+def not_repeatable() -> ThroughPython:
+    return ThroughPython(
         "The same batch gave another result when it ran again, so the code keeps state between "
         "batches, or draws from a generator of its own, and cannot be checked. Keep no state, and "
         "draw from torch, or in the dataset."
@@ -123,7 +133,7 @@ def state_leak(model: nn.Module, name: str, place: Place | None = None) -> Sampl
     layer = dict(model.named_modules())[name.rpartition(".")[0]]
     seen = f" Records meet in {place}." if place else ""
     return SamplesInteract(
-        f"The forward pass changes {name} ({type(layer).__name__}) with the data. No noise covers "
+        f"The code changes {name} ({type(layer).__name__}) with the data. No noise covers "
         f"that, so the model would reveal its records. {remedy_for(layer)}{seen}"
     )
 

@@ -2,12 +2,14 @@
 
 import operator
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from eachgrad.privacy.containers import tensors_in
 from eachgrad.privacy.flow.shadows import is_followable
 
 
@@ -32,8 +34,9 @@ class State:
 
     def apply(self) -> None:
         for module, attributes in self._attributes:  # Such as the length of a cache.
-            vars(module).clear()
             vars(module).update(attributes)
+            for added in vars(module).keys() - attributes.keys():
+                del vars(module)[added]
         for table, key, tensor, values, exists in self.slots.values():
             if not exists:
                 table.pop(key, None)
@@ -132,6 +135,16 @@ class Snapshot:
                 self._written.add(name)
                 self._slots[name] = _with_copy(self._slots[name])
 
+    def saved_values(self) -> Iterator[tuple[str, Tensor]]:
+        """What the model's ``state_dict`` may now hold, but for parameters that were left alone."""
+        for name, slot in self.writes().after.slots.items():
+            yield from [] if slot.tensor is None else [(name, slot.tensor)]
+        for path, module in self._modules.items():
+            values = [*module._buffers.items()]
+            if type(module).get_extra_state is not nn.Module.get_extra_state:
+                values += [("_extra_state", x) for x in tensors_in(module.get_extra_state())]
+            yield from ((f"{path}.{key}".lstrip("."), x) for key, x in values if x is not None)
+
     def writes(self) -> Writes:
         """What has been written, replaced or added since."""
         if not self._written and all(
@@ -158,6 +171,16 @@ class Snapshot:
                 after, [(self._modules[path], vars(self._modules[path]).copy()) for path in paths]
             ),
         )
+
+
+@contextmanager
+def attributes_restored(model: nn.Module) -> Iterator[None]:
+    """Trials must leave no count, and no extreme value, in a module's plain attributes."""
+    before = State({}, [(module, vars(module).copy()) for module in model.modules()])
+    try:
+        yield
+    finally:
+        before.apply()
 
 
 def _with_copy(slot: _Slot) -> _Slot:

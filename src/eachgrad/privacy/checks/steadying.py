@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from eachgrad.graph import nodes
+from eachgrad.precision import widened
 from eachgrad.privacy.checks.state import local_part
 from eachgrad.privacy.flow.modes import FunctionMode, Modes, OperatorMode
 from eachgrad.privacy.flow.operation import operator_of
@@ -61,7 +62,7 @@ class Steadying:
 
     draws: Mapping[Place, Tensor]
     here: Callable[[str], Place]
-    widens: bool  # Autocast's casts do nothing, so that rounding hides less.
+    widens: bool  # Arithmetic is in float32 at least, so that rounding hides less.
     pinned: dict[Place, Any] | None = None  # If given, Python's draws are steadied too.
     pins_numbers: bool = False
     jitter: torch.Generator | None = None  # Sums move by a few roundings.
@@ -86,6 +87,8 @@ class Steadying:
         self.recomputes |= nodes.is_packing()
         if name == "_to_copy" and self.widens and _is_narrow(kwargs.get("dtype")):
             kwargs = kwargs | {"dtype": torch.float32}
+        if self.widens and not (operator.is_view or operator.writes):
+            args = [widened(x) if isinstance(x, Tensor) else x for x in args]
         if operator.is_random or "dropout" in operator.defaults:
             return self._draw(func, *without_dropout(operator.argument_names, args, kwargs))
         result = func(*args, **kwargs)
@@ -93,7 +96,7 @@ class Steadying:
             return result
         if name == "lift_fresh" and self.pinned is not None:
             return torch.full_like(result, 0.5 if result.is_floating_point() else 1)
-        if _is_narrow(result.dtype):
+        if _is_narrow(result.dtype) and not operator.is_view and name != "lift_fresh":
             self.rounding = max(self.rounding, torch.finfo(result.dtype).eps)
         if self.jitter is not None and name in _SUMMING and result.is_floating_point():
             steps = torch.randint(-4, 5, result.shape, generator=self.jitter, device="cpu")

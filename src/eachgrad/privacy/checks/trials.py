@@ -15,14 +15,15 @@ from eachgrad.graph import nodes
 from eachgrad.graph.walk import Graph
 from eachgrad.privacy.batches import Records
 from eachgrad.privacy.checks import refusals
-from eachgrad.privacy.checks.collation import Record, collated
+from eachgrad.privacy.checks.collation import Collated, Record, collated
 from eachgrad.privacy.checks.passes import FollowedPass
 from eachgrad.privacy.checks.state import Writes
 from eachgrad.privacy.checks.steadying import Steadying
+from eachgrad.privacy.containers import tensors_in
 from eachgrad.privacy.flow import marks as mk
 from eachgrad.privacy.flow.log import Details, Log
 from eachgrad.privacy.flow.places import Place
-from eachgrad.privacy.flow.shadows import Entry
+from eachgrad.privacy.flow.shadows import Entry, is_followable
 from eachgrad.privacy.flow.trail import Forcing
 from eachgrad.privacy.randomness import PythonState, seeded
 from eachgrad.privacy.team import Team
@@ -53,6 +54,10 @@ class Outcome(NamedTuple):
             direction=torch.stack(directions).sum(0) if len(directions) == len(parts) else None,
             draws=set().union(*(part.draws for part in parts)),
         )
+
+    def row(self, place: int) -> "Outcome":
+        norms = None if self.norms is None else [self.norms[place]]
+        return self._replace(losses=[self.losses[place]], norms=norms, direction=None)
 
     def misfits(self, other: "Outcome") -> int:
         """How many of these records have no equal among the other's, within rounding."""
@@ -117,25 +122,30 @@ class Trials:
         seed: int | None = None,
         jitter: int | None = None,
         forcing: Forcing | None = None,
+        alike: bool = False,
     ) -> Outcome:
+        """With ``alike``, the company is copies of one record, which collate to the same rows."""
         trail, device = self.real.trail, next(iter(self.parameters.values())).device
         steadying = Steadying(self.real.log.draws, trail.here, self.widens)
-        steadying.pinned, steadying.pins_numbers = self.pinned, self.pins_numbers
+        steadying.pins_numbers = self.pins_numbers
         steadying.jitter = None if jitter is None else torch.Generator().manual_seed(jitter)
         python = self.real.python_state if seed is None else None
         norms = direction = None
         with torch.enable_grad(), seeded(seed or 0, device, python), ExitStack() as steadied:
             steadied.enter_context(steadying.on())
-            steadying.pinned = None  # Collation makes the records' own tensors from Python's.
-            batch = collated(self.records.collate_fn, company, self.records.views, thorough=False)
-            steadying.pinned = self.pinned
+            batch, collation_draws = self._collated(company, seed)
+            if alike:
+                _repeat_rows(self._collated(company[:1], seed)[0].batch, batch.batch, len(company))
+            steadying.pinned = (
+                self.pinned
+            )  # Not before: collation makes tensors from Python's data.
             followed = FollowedPass(
                 trail, self.model, batch, Log(details=Details() if details else None)
             )
             try:
                 trail.forcing = forcing
                 losses = self._losses(followed, batch.batch, len(company))
-                draws = PythonState.now().digest()
+                draws = hash((collation_draws, PythonState.now().digest()))
                 self.team.raise_anywhere(followed.refusal(losses))
                 if details:
                     self.team.raise_anywhere(self._mixing_in_backward(followed, losses))
@@ -151,6 +161,12 @@ class Trials:
         rounding = max(steadying.rounding, 0 if device.type == "cpu" else 2.0**-14)
         found = losses.tolist(), norms, direction, {draws}, rounding
         return Outcome(*found, followed.log, followed.suspicion)
+
+    def _collated(self, company: Sequence[Record], seed: int | None) -> tuple[Collated, int]:
+        """The batch, and where it left Python's generators. The model's draws do not follow on."""
+        with seeded(seed or 0, python=self.real.notes.python_state if seed is None else None):
+            batch = collated(self.records.collate_fn, company, self.records.views, thorough=False)
+            return batch, PythonState.now().digest()
 
     def _losses(self, followed: FollowedPass, batch: Any, records: int) -> Tensor:
         try:
@@ -211,6 +227,22 @@ class Trials:
                 if reading and not reading.entry.is_guess and mk.any_mixed(reading.marks):
                     return refusals.mixing(self.model, reading.entry.origin)
         return None
+
+
+def _repeat_rows(single: Any, batch: Any, copies: int) -> None:
+    for source, target in zip(tensors_in(single), tensors_in(batch), strict=False):
+        dims = [
+            dim
+            for dim, pair in enumerate(zip(source.shape, target.shape, strict=False))
+            if pair[0] != pair[1]
+        ]
+        # Integers that lie end to end may be offsets.
+        if (
+            len(dims) == 1
+            and is_followable(target)
+            and (source.is_floating_point() or source.shape[dims[0]] == 1)
+        ):
+            target.detach().copy_(torch.cat([source] * copies, dims[0]))
 
 
 def _sketch(gradient: Tensor) -> Tensor:

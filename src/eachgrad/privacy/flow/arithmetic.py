@@ -10,6 +10,7 @@ from eachgrad.privacy.flow.marks import (
     joined,
     joined_except,
     joined_over,
+    mixed,
     with_rank,
 )
 from eachgrad.privacy.flow.operation import Operation, rule
@@ -169,6 +170,32 @@ def recurrent_layer(op: Operation) -> list[Marks] | None:
     states = joined_except(op.marks(op["hx_"]) | op.marks(op["cx_"]), 0)
     rows = joined_except(op.marks(op[0]), 1).reshape(-1, 1) | states.reshape(-1, 1)
     return [rows[None], rows, rows, joined_over(rows)][: len(op.outputs)]
+
+
+@rule(
+    """multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward
+    multilabel_margin_loss_backward"""
+)
+def margin_loss(op: Operation) -> list[Marks] | None:
+    if op["self"].ndim < 2 or op.is_marked(op["weight"]):
+        return None
+    rows = joined(joined_except(marks, 0).reshape(-1) for marks in op.marked.values())
+    return [along(rows, 0, out.ndim) if out.ndim else rows for out in op.outputs]
+
+
+@rule("_ctc_loss _ctc_loss_backward _cudnn_ctc_loss")
+def connectionist_temporal_classification(op: Operation) -> list[Marks]:
+    """Targets that lie end to end are told apart by their lengths, and add no records."""
+    scores, targets = op["log_probs"], op["targets"]
+    rows = joined_except(op.marks(scores), 1).reshape(-1)
+    for name, value in op.arguments.items():
+        if op.is_marked(value) and name != "log_probs":
+            marks = joined_except(op.marks(value), 0).reshape(-1)
+            is_end_to_end = value is targets and targets.ndim == 1
+            rows = rows | (joined_over(marks * mixed(marks)) if is_end_to_end else marks)
+    dims = {"_ctc_loss": (0, 0), "_ctc_loss_backward": (1,), "_cudnn_ctc_loss": (0, 1)}
+    pairs = zip(dims[op.operator.name], op.outputs, strict=True)
+    return [along(rows, dim, output.ndim) for dim, output in pairs]
 
 
 def _is_mean(op: Operation) -> bool:

@@ -17,7 +17,18 @@ class Batch:
     views: int = 1
     is_reordered: bool = False  # Whether row n may no longer be record n's.
     has_python_values: bool = False  # Such as text or arrays, which carry no marks.
+    has_sparse_tensors: bool = False
     is_finished: bool = False
+
+
+class Shared(NamedTuple):
+    tensor: Tensor
+    values: Tensor
+    version: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Shared":
+        return cls(tensor.detach(), tensor.detach().clone(), tensor._version)
 
 
 class Escape(NamedTuple):
@@ -27,6 +38,13 @@ class Escape(NamedTuple):
     source: Place  # Where records met in it. If they have not, the place itself.
     is_branch: bool
     line: Line  # The one that reads it, even if that is in torch's own Python.
+    shared: "Shared | None" = None
+
+    def was_written(self) -> bool:
+        """Whether NumPy has since changed the tensor whose memory it was given."""
+        if self.shared is None or self.shared.tensor._version != self.shared.version:
+            return False
+        return not self.shared.tensor.isclose(self.shared.values, 0, 0, equal_nan=True).all()
 
 
 @dataclass

@@ -4,6 +4,7 @@ Each record is changed in its own half of the reruns, as in the engine's probe. 
 equal bits, so it needs no tolerance, and NaN passes through a weight of zero.
 """
 
+import re
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import product
@@ -29,7 +30,7 @@ from eachgrad.privacy.flow.marks import (
 from eachgrad.privacy.flow.operation import Operation
 from eachgrad.privacy.randomness import seeded, without_dropout
 
-_INDEX_NAMES = ("index", "indices", "target", "targets")
+_EXTENT = re.compile("length|off|size|count|ptr|crow|ccol")
 _MOST_REMEMBERED = 1024
 _FEWEST_TO_GENERALISE = 3
 
@@ -71,8 +72,11 @@ def _rows_of(op: Operation) -> tuple[Marks | None, object]:
     regular = all(marks.size == max(marks.shape, default=1) for marks in op.marked.values())
     if not (regular and all(np.array_equal(vectors[0], vector) for vector in vectors)):
         return None, None
-    if any(op[name] is not None for name in (*_INDEX_NAMES, "offsets", "lengths", "batch_sizes")):
-        return None, None
+    tensors = [x for x in tree_leaves((op.args, op.kwargs)) if isinstance(x, Tensor)]
+    if not all(
+        x.layout is torch.strided and (x.is_floating_point() or x.is_complex()) for x in tensors
+    ):
+        return None, None  # An index, or a sparse matrix, may lead anywhere the next time.
 
     def outline(value: Any) -> object:
         return tuple(n > 1 for n in op.marks(value).shape) if isinstance(value, Tensor) else value
@@ -139,10 +143,10 @@ def _moved(real: Tensor, before: Tensor, after: Tensor) -> Any:
 
 def _rerunning(op: Operation, real: bool) -> Callable[[Marks, int | None], list[Tensor]]:
     """With ``real``, the stand-ins stay near the real values, which a factorisation may need."""
-    indices = {id(x) for name in _INDEX_NAMES for x in tree_leaves(op[name])}
+    extents = {id(x) for name, x in op.arguments.items() if _EXTENT.search(name)}
     generator = torch.Generator().manual_seed(0)
     stand_ins = {
-        id(x): _stand_ins(x, id(x) in indices, real, generator)
+        id(x): _stand_ins(x, id(x) in extents, real, generator)
         for x in tree_leaves((op.args, op.kwargs))
         if op.is_marked(x)
     }
@@ -170,18 +174,16 @@ def _rerunning(op: Operation, real: bool) -> Callable[[Marks, int | None], list[
     return rerun
 
 
-def _stand_ins(x: Tensor, is_index: bool, real: bool, generator: torch.Generator) -> list[Tensor]:
+def _stand_ins(x: Tensor, is_extent: bool, real: bool, generator: torch.Generator) -> list[Tensor]:
     """Ordinary values, with no ties or zeros, and three ways to change them."""
     x = x.detach()
     if x.dtype == torch.bool:
         return [x, ~x, torch.ones_like(x), torch.zeros_like(x)]
-    if is_index or (real and not (x.is_floating_point() or x.is_complex())):
-        return [x, x.flatten().roll(1).view(x.shape), x.max().expand_as(x), x.min().expand_as(x)]
-    uniform = (0.25 + torch.rand(x.shape, generator=generator, device="cpu") / 2).to(x.device)
     if not (x.is_floating_point() or x.is_complex()):
-        return [
-            part.to(x.dtype) for part in (64 * uniform, 127 - uniform, 0 * uniform, 9 / uniform)
-        ]
+        # A kernel may trust its integers, so none is made up, and sizes keep their places.
+        others = x.flatten().roll(1).view(x.shape), x.max().expand_as(x), x.min().expand_as(x)
+        return [x] * 4 if is_extent else [x, *others]
+    uniform = (0.25 + torch.rand(x.shape, generator=generator, device="cpu") / 2).to(x.device)
     if real:
         return [x, x * 1.5, x * 0.5, x * torch.nan]
     ordinary = uniform.to(x.dtype)

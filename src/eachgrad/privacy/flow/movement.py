@@ -207,10 +207,12 @@ def index_put(op: Operation) -> Marks:
 
 @rule("index_add index_reduce index_copy index_fill", reads_values=True)
 def put_along_dimension(op: Operation) -> Marks | None:
-    if not (op[0].ndim and op["index"].ndim):
+    if not op[0].ndim:
         return None
-    indices = [*[None] * (op["dim"] % op[0].ndim), op["index"]]
-    return _put(op, indices, op.marks(op[3]), op.operator.name in ("index_copy", "index_fill"))
+    dim, values = op["dim"] % op[0].ndim, op.marks(op[3])
+    values = values.squeeze(dim) if values.ndim and not op["index"].ndim else values
+    overwrites = op.operator.name in ("index_copy", "index_fill")
+    return _put(op, [*[None] * dim, op["index"]], values, overwrites)
 
 
 def _put(op: Operation, given: Sequence[Tensor | None], values: Marks, overwrites: bool) -> Marks:

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from eachgrad.privacy.flow import arithmetic, movement
 from eachgrad.privacy.flow import marks as mk
-from eachgrad.privacy.flow.log import Batch, Escape, Log
+from eachgrad.privacy.flow.log import Batch, Escape, Log, Shared
 from eachgrad.privacy.flow.memory import Memory, outline, plain_batch
 from eachgrad.privacy.flow.modes import FunctionMode, Modes, OperatorMode
 from eachgrad.privacy.flow.operation import BY_SHAPES, Operator, operator_of
@@ -39,7 +39,8 @@ _LISTING = _names("_unique _unique2 unique_dim unique_consecutive")
 _EXTENT_NAMES = ("offsets", "offs", "lengths", "batch_sizes")
 # These are torch functions.
 _USERS_CUTS = _names("__getitem__ narrow split chunk tensor_split")
-_READS_MEMORY = _names("numpy tolist __array__ __dlpack__ data_ptr")
+_SHARES_MEMORY = _names("numpy __array__ __dlpack__")
+_READS_MEMORY = _SHARES_MEMORY | _names("tolist data_ptr")
 _READS_LISTS = _names("tensor as_tensor asarray new_tensor")
 _MOST_LOGGED_VALUES = 16
 
@@ -67,7 +68,7 @@ class Trail(Shadows):
     def __init__(self) -> None:
         super().__init__()
         self.batch, self.log = Batch(0), Log()
-        self.modes = Modes(OperatorMode(self._run_operator), FunctionMode(self.run_function))
+        self.modes = Modes(OperatorMode(self.run_operator), FunctionMode(self.run_function))
         self.before_write: Callable[[Tensor], None] = lambda tensor: None
         self.forcing: Forcing | None = None
         self._propagation = Propagation(self.here)
@@ -111,8 +112,15 @@ class Trail(Shadows):
         place = self.here(name)
         source = next(filter(None, (reading.meeting for reading in readings)), place)
         is_branch = name == "item" and readings[0].tensor.dtype == torch.bool
-        self.log.escapes.append(Escape(place, source, is_branch, calling_line()))
-        return self._forced(place, readings, args)
+        if name not in _SHARES_MEMORY:
+            self.log.escapes.append(Escape(place, source, is_branch, calling_line()))
+            return self._forced(place, readings, args)
+        with torch._C._DisableTorchDispatch():  # In place, so that a write by NumPy still arrives.
+            if self.forcing is not None and self.forcing.place == place:
+                args[0].data.copy_(self._forced(place, readings, args)[0])
+            shared = None if args[0].is_inference() else Shared.of(args[0])
+        self.log.escapes.append(Escape(place, source, False, calling_line(), shared))
+        return args
 
     def _forced(self, place: Place, readings: Sequence[Reading], args: Any) -> Any:
         if self.forcing is None or self.forcing.place != place:
@@ -126,7 +134,7 @@ class Trail(Shadows):
                 replaced[id(tensor)] = self.forcing.extreme(tensor).where(chosen, tensor)
         return tree_map_only(Tensor, lambda tensor: replaced.get(id(tensor), tensor), args)
 
-    def _run_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         log = self.log
         log.operations.append(func)
         if type(func) is not torch._ops.OpOverload and isinstance(
@@ -169,7 +177,9 @@ class Trail(Shadows):
             if readings := list(filter(None, map(self.read, inputs))):
                 return self._run_on_marked(operator, args, kwargs, readings, written)
         result = func(*args, **kwargs)
-        if name in _UNTRACED:
+        if name in _UNTRACED or (
+            self.batch.has_sparse_tensors and not all(map(is_followable, inputs))
+        ):
             return self._untraced(name, result)
         if name == "randperm":
             self._note_arrangement(name)
@@ -244,7 +254,8 @@ class Trail(Shadows):
             return self._lose_track(name, result)
         if name in movement.ARRANGING or (operator.decides_shape and _has_mask(args)):
             dim = operator.bound(args, kwargs)["dim"] if name == "sort" else None
-            if any(r.marks.size > 1 and (dim is None or r.marks.shape[dim] > 1) for r in readings):
+            varying = (r.marks for r in readings if len(np.unique(r.marks)) > 1)
+            if any(dim is None or marks.shape[dim] > 1 for marks in varying):
                 self._note_arrangement(name)
         if not any(map(Tensor.numel, outputs)):
             return result
@@ -325,13 +336,14 @@ class Trail(Shadows):
                     self._note_numbers("tensor", tensor.flatten().tolist())
                 elif self.batch.has_python_values or self.log.escapes:
                     self.log.gaps.append(self.here("a tensor made from Python's values"))
-            elif "empty" not in name and tensor.numel() == 1:
+            elif name in _UNTRACED and "empty" not in name and tensor.numel() == 1:
                 self.log.draws[self.here(name)] = tensor.clone()
         return result
 
     def _lose_track(self, name: str, result: Any) -> Any:
         self.log.gaps.append(self.here(name))
         for tensor in _tensors([result]):
+            self.batch.has_sparse_tensors |= not is_followable(tensor)
             self.mark(tensor, None, Entry(self.batch))
         return result
 

@@ -6,24 +6,27 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from eachgrad.errors import EachgradError
 from eachgrad.privacy import optimizers
 from eachgrad.privacy.batches import Records
 from eachgrad.privacy.checks.collation import Collated, stacked
+from eachgrad.privacy.checks.passes import stored_records
+from eachgrad.privacy.checks.state import Snapshot
 from eachgrad.privacy.ledger import Ledger
-from eachgrad.privacy.loop import source
+from eachgrad.privacy.loop import python_values, source
 from eachgrad.privacy.loop.model_call import ModelCall
+from eachgrad.privacy.loop.numbers import Constants
 from eachgrad.privacy.loop.recorder import Recorder
 from eachgrad.privacy.loop.replay import TapeProgram
 from eachgrad.privacy.loop.tape import Tape
-from eachgrad.privacy.loop.tickets import Piece, Ticket, Tickets
+from eachgrad.privacy.loop.tickets import Piece, Ticket, Tickets, Undone, skipped
 from eachgrad.privacy.loop.watch import Watch, unpark, unwatched
 from eachgrad.privacy.mechanism import Mechanism
 from eachgrad.privacy.mechanism.keystream import Purpose
+from eachgrad.privacy.randomness import PythonState
 from eachgrad.privacy.run import Run, Step
 from eachgrad.privacy.team import Team
 
@@ -51,6 +54,8 @@ class Loop:
         self._mean = mean
         self._epochs = itertools.count()
         self._unfinished: tuple[object, Step] | None = None  # A batch's draw, and its pieces' sum.
+        self._undone, self._constants = Undone(), Constants()
+        self._rates: list[Any] = []
         self._has_state = False
 
     def zero_grad(self) -> None:
@@ -62,24 +67,24 @@ class Loop:
         with unwatched():
             optimizers.set_gradients(self.run.optimizer, {}, {})
 
-    def draw(self, batches: int, most: int | None) -> Iterator[Piece]:
-        """An epoch of Poisson batches, each cut into pieces of at most ``most`` records."""
+    def _draw(self, batches: int, most: int | None, first: list[Tensor]) -> Iterator[Piece]:
         stream = self.run.stream(Purpose.BATCH).part(next(self._epochs))
-        for _ in range(batches):
-            indices, draw = self.run.draw(stream), object()
+        fresh = (self.run.draw(stream) for _ in itertools.count())
+        for indices in itertools.islice(itertools.chain(first, fresh), batches):
             count = max(1, math.ceil(len(indices) / (most or math.inf)))
             for number, piece in enumerate(indices.tensor_split(count), 1):
-                yield Piece(piece.tolist(), draw, is_last=number == count)
+                yield Piece(piece.tolist(), indices, number == 1, number == count)
 
-    def epoch(self, pieces: Iterator[Piece], fetch: Fetch) -> Iterator[Any]:
-        """Hand out each piece's batch, and follow the user's code from there to its step."""
+    def epoch(self, count: int, most: int | None, fetch: Fetch) -> Iterator[Any]:
+        """Hand out Poisson batches, in pieces of at most ``most``, and follow each to its step."""
         watch = self._watch
         self.recorder.end_interrupted_calls()
         watch.switch_off()
         watch.tickets.drop(*watch.tickets.open)
+        first = self._undone.take(watch.tickets.has_dropped_training)
         watch.tickets = tickets = Tickets()
         # Workers read ahead of the loop, so each side gets its own view of the draws.
-        pieces, ahead = itertools.tee(pieces)
+        pieces, ahead = itertools.tee(self._draw(count, most, first))
         batches = fetch(piece.indices for piece in ahead)
         device = next(self.run.model.parameters()).device.type
         try:
@@ -87,18 +92,25 @@ class Loop:
                 collated = next(batches)
                 tape = Tape(collated.batch, len(piece.indices), device, watch.on_freed)
                 tickets.open.append(Ticket(piece, self.run.follow(collated), tape))
+                self._undone.note(piece.draw)
                 watch.is_in_for = source.is_in_for_statement()
                 watch.settle(stays_on=True)
                 yield collated.batch
                 watch.switch_off()
-                if watch.tickets is not tickets:
-                    raise EachgradError(
-                        "Another iterator of this data loader has started since. Use one at a time."
-                    )
+                if watch.tickets is not tickets:  # The loop's body has read the loader too.
+                    watch.tickets.drop(*watch.tickets.open)
+                    watch.tickets = tickets
                 tickets.before_next()
+            if not tickets.has_stepped:  # It was read for some other purpose, or is read ahead.
+                self._undone.draws = first
+            refusal = stored_records(watch, self.run.model, Snapshot(self.run.model))
+            if refusal is not None:
+                raise refusal
         except BaseException:
             if tickets.has_stepped or any(ticket.was_trained_on for ticket in tickets.open):
                 tickets.drop(*tickets.open)  # The loop was left for good.
+            elif not self.run.steps_taken:  # A look at a batch, before training.
+                self._undone.draws = first
             raise
         finally:
             if watch.tickets is tickets:
@@ -149,7 +161,8 @@ class Loop:
         if run.mechanism.noise.multiplier:
             raise EachgradError(
                 "This step has no fresh batch, so ε would not hold. Take each step's batch from "
-                "the data loader that make_private returned, and use it once."
+                "the data loader that make_private returned, give it to the model through torch's "
+                "functions alone, and use it once."
             )
         # Without noise there is no guarantee to break, so any batch will do for debugging.
         step, rows = run.begin(), call.rows()
@@ -164,25 +177,41 @@ class Loop:
         tickets.check_turn(ticket)
         ticket.was_trained_on = True
         unfinished, self._unfinished = self._unfinished, None
-        step = unfinished[1] if unfinished and unfinished[0] is piece.draw else run.begin()
+        goes_on = not piece.is_first
+        if goes_on and (unfinished is None or unfinished[0] is not piece.draw):
+            raise skipped()
+        step = unfinished[1] if unfinished and goes_on else run.begin()
+        rates, self._rates = (
+            self._rates,
+            [float(g.get("lr") or 0) for g in run.optimizer.param_groups],
+        )
+        if goes_on and (rates != self._rates or run.mechanism != step.mechanism):
+            raise EachgradError(
+                "The learning rate, the noise or the bound changed between the pieces of one "
+                "batch. A schedule that counts pieces reveals the batches' sizes. Step it once an "
+                "epoch, or from optimizer.attach_step_hook, which runs once a batch."
+            )
         if call is None or not piece.indices:
             step.model_state = followed.close().after
         else:
-            followed.notes.refusal = followed.notes.refusal or ticket.tape.refusal(
-                self._watch.is_untraced
-            )
+            reads, is_untraced = self._watch.reads.values(), self._watch.is_untraced
+            refusal = python_values.refusal(ticket.tape, reads, is_untraced)
+            followed.notes.refusal = followed.notes.refusal or refusal
+            self._watch.note_reads(e for taped in ticket.tape.calls for e in taped.escapes)
+            self._constants.note(ticket.tape)
             forward = partial(call.losses, len(piece.indices), self._mean, step.parameters)
             run.add(step, piece.indices, followed, forward, self._program(ticket, step))
         self._has_state = bool(step.model_state)
         tickets.use(ticket)
         if piece.is_last:
+            self._undone.settle(piece.draw)
             run.release(step)
         else:
             self._unfinished = piece.draw, step
         return piece.is_last
 
     def _program(self, ticket: Ticket, step: Step) -> TapeProgram:
-        def losses(call: ModelCall, records: int) -> torch.Tensor:
+        def losses(call: ModelCall, records: int) -> Tensor:
             return call.losses(records, self._mean, step.parameters, telling=True)
 
         reduction = "mean" if self._mean else "sum"
@@ -190,7 +219,14 @@ class Loop:
             f"the model and the loop, whose loss must be a {reduction} over the records, as "
             f"loss_reduction={reduction!r} says"
         )
-        has_noise = step.mechanism.noise.multiplier > 0
+        states = ticket.followed.python_state, PythonState.now()
         return TapeProgram(
-            ticket.tape, self._watch, self.recorder.replaying, losses, description, has_noise
+            ticket.tape,
+            self._watch,
+            self._constants,
+            self.recorder.replaying,
+            losses,
+            description,
+            has_noise=step.mechanism.noise.multiplier > 0,
+            has_drawn=lambda: len({state.digest() for state in states}) > 1,
         )

@@ -29,6 +29,10 @@ def with_gradients(value: Any) -> list[Tensor]:
     )
 
 
+def _ignore(call: "ModelCall") -> None:
+    pass
+
+
 class ModelCall:
     """The outputs of one call of the model, with their graph, and what backward has sent them."""
 
@@ -36,11 +40,13 @@ class ModelCall:
         self.outputs = outputs
         self.cotangents: dict[int, Tensor] = {}
         self.anchor = torch.zeros(0, requires_grad=True)  # Stands for the parameters in the graph.
+        self.on_backward: Callable[[ModelCall], None] = _ignore
         self._batch_dim = batch_dim
 
     def tapped(self, output: Any, inputs: Any, on_backward: Callable[["ModelCall"], None]) -> Any:
         """``output``, with tensors whose graph stops here."""
-        new = Tap.apply(self, on_backward, self.anchor, *with_gradients(inputs))  # type: ignore[no-untyped-call]
+        self.on_backward = on_backward
+        new = Tap.apply(self, self.anchor, *with_gradients(inputs))  # type: ignore[no-untyped-call]
         stand_ins = dict(zip(map(id, self.outputs), new, strict=True))
         return map_tensors(lambda tensor: stand_ins.get(id(tensor), tensor), output)
 
@@ -51,12 +57,12 @@ class ModelCall:
     def receive(self, grads: Sequence[Tensor | None]) -> None:
         for index, grad in enumerate(grads):
             if grad is not None:
-                earlier = self.cotangents.get(index)
+                earlier, grad = self.cotangents.get(index), grad.as_subclass(Tensor)
                 self.cotangents[index] = grad.clone() if earlier is None else earlier + grad
 
     def release(self) -> None:
         """Free the graph, which the user's loss would otherwise keep alive."""
-        self.outputs, self.cotangents = [], {}
+        self.outputs, self.cotangents, self.on_backward = [], {}, _ignore
 
     def _batched(self) -> list[Tensor]:
         """The outputs that the loss reads; for the model's own loss, the first one beside it."""
@@ -179,11 +185,10 @@ class Tap(torch.autograd.Function):
     def forward(
         ctx: Any,
         call: ModelCall,
-        on_backward: Callable[[ModelCall], None],
         anchor: Tensor,
         *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
-        ctx.call, ctx.on_backward = call, on_backward
+        ctx.call = call
         ctx.edges = nodes.gradient_edges([nodes.edge_of(tensor) for tensor in inputs])
         ctx.set_materialize_grads(False)
         return tuple(output.detach() for output in call.outputs)
@@ -200,7 +205,7 @@ class Tap(torch.autograd.Function):
                 "optimizer.step() has already used this forward pass. Run the model again."
             )
         if ctx.call.is_training():
-            ctx.on_backward(ctx.call)
+            ctx.call.on_backward(ctx.call)
             ctx.call.receive(grads)
         sent = [
             (output, grad)
@@ -208,9 +213,9 @@ class Tap(torch.autograd.Function):
             if grad is not None
         ]
         if not (ctx.edges and sent):
-            return (None,) * (3 + len(ctx.edges))
+            return (None,) * (2 + len(ctx.edges))
         outputs, cotangents = zip(*sent, strict=True)
         passed = torch.autograd.grad(
             outputs, ctx.edges, cotangents, retain_graph=True, allow_unused=True
         )
-        return None, None, None, *passed
+        return None, None, *passed

@@ -1,17 +1,11 @@
-"""Running a tape again on other records, so that the user's loop is a program like any other.
+"""Running a tape again on other records, so that the user's loop is a program like any other."""
 
-A tape holds the numbers that Python computed from the batch's sizes, and cannot tell them from
-constants that happen to be equal. So there are a few readings of it, the likeliest first.
-"""
-
-import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,29 +14,14 @@ from torch import Tensor
 from eachgrad.errors import EachgradError
 from eachgrad.privacy.containers import is_plain_list, leaves, mapped
 from eachgrad.privacy.flow.trail import Trail
-from eachgrad.privacy.loop import source
+from eachgrad.privacy.loop import numbers
 from eachgrad.privacy.loop.model_call import ModelCall
-from eachgrad.privacy.loop.tape import Call, Kind, Ref, Tape, numbers_in, unrepeatable
+from eachgrad.privacy.loop.numbers import Constants, Reading, Sizes, Slot
+from eachgrad.privacy.loop.tape import Call, Kind, Ref, Tape, numbers_in, totals_of, unrepeatable
 
-_ARITHMETIC = re.compile(r"_*[ir]?(true_?|floor_?)?(div|mul|add|sub|pow)")
-_SHAPING = re.compile(
-    r"view|reshape|expand|repeat|tile|broadcast|zeros|ones|full|empty|rand|arange|linspace|eye|"
-    r"narrow|split|unflatten|item__|interpolate|pad"
-)
 _MAKING = ("tensor", "as_tensor", "asarray", "new_tensor")
-_MOST_AMBIGUOUS = 5
-
-
-class _Reading(NamedTuple):
-    """Which of the numbers that equal a size are taken for that size."""
-
-    in_shapes: slice  # Among the candidates in one call's shape. Arithmetic takes all.
-    literals: bool = False  # Those written out in the source too.
-    unread: bool = False  # The number of records, though the loop never asked for it.
-
-
-_ALL = slice(None)
-_READINGS = [_Reading(_ALL), _Reading(slice(1)), _Reading(slice(0)), _Reading(slice(1), True)]
+_MOST_RETRIED = 5  # Numbers in one call, whose every choice is tried if the call fails.
+_ROWS = -1  # In place of a number's place: whether the call's data has a row for each record.
 
 
 class _Absent:
@@ -53,10 +32,13 @@ class _Absent:
 class TapeProgram:
     tape: Tape
     trail: Trail
+    constants: Constants
     collecting: Callable[[], AbstractContextManager[list[ModelCall]]]
     losses: Callable[[ModelCall, int], Tensor]
     description: str
     has_noise: bool
+    has_drawn: Callable[[], bool]  # Whether the loop has used Python's generators.
+    doubtful: list[Slot] = field(default_factory=list)
 
     @property
     def most_records(self) -> int:
@@ -64,18 +46,17 @@ class TapeProgram:
 
     def variants(self) -> Iterator[Callable[[Any, int], Tensor]]:
         calls = self.tape.leading_to(Kind.BACKWARD, Kind.SIZE)
-        # Without noise nothing is promised, so a constant may stand for the batch's size.
-        for reading in _READINGS if self.has_noise else [*_READINGS, _Reading(_ALL, True, True)]:
+        for reading in numbers.readings(self.doubtful, self.has_noise):
             yield partial(self._record_losses, calls, reading)
 
     def _record_losses(
-        self, calls: list[Call], reading: _Reading, batch: Any, records: int
+        self, calls: list[Call], reading: Reading, batch: Any, records: int
     ) -> Tensor:
         log = self.trail.log
         details = log.details
         with self.collecting() as made, ExitStack() as stack:
             stack.callback(setattr, self.trail, "recorded_line", None)
-            replay = _Replay(self.tape, self.trail, reading, batch, records, made)
+            replay = _Replay(self, reading, batch, records, made)
             for call in calls:
                 self.trail.recorded_line = None if call.kind is Kind.MODEL else call.line
                 # From here on, numbers rightly follow the batch, and an error must not blame them.
@@ -92,30 +73,31 @@ class TapeProgram:
 class _Replay:
     def __init__(
         self,
-        tape: Tape,
-        trail: Trail,
-        reading: _Reading,
+        program: TapeProgram,
+        reading: Reading,
         batch: Any,
         records: int,
         made: list[ModelCall],
     ) -> None:
-        self._trail, self._reading, self._made = trail, reading, made
+        tape, found = program.tape, leaves(batch)
+        self._program, self._reading, self._made = program, reading, made
         self._before, self._now = tape.records, records
-        found = leaves(batch)
         self._values: dict[object, Any] = dict(zip(tape.batch, found, strict=False))
         self._has_lists = not all(isinstance(leaf, Tensor) for leaf in found)
-        self._read: dict[tuple[int, int], None] = {}  # Each size as it was, and as it is now.
-        self._sizes: dict[float, list[int]] = {}
-        self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
-        if self._has_lists or reading.unread:  # The length of a list in the batch is read unseen.
-            self._note_sizes([tape.records], [records])
+        self._sizes = Sizes(tape.records, records, reading.multiples)
+        # Python reads a list's length unseen, and TorchScript a tensor's.
+        if self._has_lists or reading.unread or tape.has_operators:
+            self._sizes.note_shape([tape.records], [records])
+        for old, new in zip(tape.totals, totals_of(batch), strict=False):
+            if old not in (0, 1):
+                self._sizes.note(old, new)
 
     def run(self, call: Call) -> None:
         result = self._first_that_runs(call)
         if isinstance(result, Tensor) and not result.numel() and self._picks_an_absent_record(call):
             result = _Absent
         if call.kind is Kind.SIZE and result is not _Absent:
-            self._note_sizes(numbers_in(call.sizes), numbers_in(result))
+            self._sizes.note_shape(numbers_in(call.sizes), numbers_in(result))
         self._values.update(zip(call.results, leaves(result), strict=False))
 
     def _first_that_runs(self, call: Call) -> Any:
@@ -134,43 +116,22 @@ class _Replay:
 
     def _choices(self, call: Call) -> Iterator[Sequence[int]]:
         """Which of the call's numbers, by their places, to change: the reading's, then others."""
-        is_arithmetic = _ARITHMETIC.match(call.name)
-        if not (is_arithmetic or _SHAPING.search(call.name) or call.kind is Kind.MODEL):
-            yield ()
-            return
-        numbers = numbers_in(call.arguments)
-        equal = [place for place, number in enumerate(numbers) if self._resized(number) != number]
-        literals = () if self._reading.literals else source.literals(call.line)
-        likely = [place for place in equal if numbers[place] not in literals]
-        yield likely[_ALL if is_arithmetic else self._reading.in_shapes]
-        for count in range(0 if is_arithmetic else len(equal[:_MOST_AMBIGUOUS]) + 1):
-            yield from combinations(equal[:_MOST_AMBIGUOUS], count)
+        given = numbers_in(call.arguments) if numbers.may_hold_sizes(call) else []
+        equal = [place for place, x in enumerate(given) if self._sizes.resized(x) != x]
+        is_arithmetic, chosen = numbers.is_arithmetic(call), []
+        for place in equal:
+            is_constant = self._program.constants.has(call, place, given[place])
+            # Any other number in arithmetic is the size: to doubt it would let x / len(x) pass.
+            is_flipped = (is_constant or not is_arithmetic) and self._is_flipped(call, place)
+            chosen += [place] if is_constant == is_flipped else []
+        yield chosen
+        for count in range(0 if is_arithmetic else len(equal[:_MOST_RETRIED]) + 1):
+            yield from combinations(equal[:_MOST_RETRIED], count)
 
-    def _note_sizes(self, old: list[int], new: list[int]) -> None:
-        """Python may go on to multiply sizes, or to drop a sequence's last position."""
-        if self._shapes.get(tuple(old)) == tuple(new):
-            return
-        self._shapes[tuple(old)] = tuple(new)
-        pairs = list(zip(old, new, strict=False))
-        pairs += [
-            (a - 1, b - 1) for a, b in pairs if b != a > 2 and (a, b) != (self._before, self._now)
-        ]
-        self._read.update(dict.fromkeys(pairs))
-        factors = [*combinations(self._read, 1), *combinations(self._read, 2)]
-        for count in range(2, min(len(old), _MOST_AMBIGUOUS) + 1):
-            factors += combinations(zip(old, new, strict=False), count)
-        for a, b in (map(math.prod, zip(*some, strict=True)) for some in factors):
-            if a != b and b not in self._sizes.setdefault(a, []):
-                self._sizes[a].append(b)
-
-    def _resized(self, number: Any, earlier: int = 0) -> Any:
-        """Two sizes may have been equal. A call that has both has them in the order of reading."""
-        if number in self._sizes:
-            return type(number)(self._sizes[number][: earlier + 1][-1])
-        inverses = (
-            1 / new[0] for old, new in self._sizes.items() if old and new[0] and number == 1 / old
-        )
-        return next(inverses, number)
+    def _is_flipped(self, call: Call, place: int) -> bool:
+        if (call, place) not in self._program.doubtful:
+            self._program.doubtful.append((call, place))
+        return (call, place) in self._reading.flipped
 
     def _picks_an_absent_record(self, call: Call) -> bool:
         picks = call.name in ("__getitem__", "__setitem__", "select")
@@ -183,10 +144,14 @@ class _Replay:
             if not isinstance(value, int | float) or isinstance(value, bool):
                 return value
             met.append(value)
-            return self._resized(value, met.count(value) - 1) if len(met) - 1 in chosen else value
+            return (
+                self._sizes.resized(value, met.count(value) - 1)
+                if len(met) - 1 in chosen
+                else value
+            )
 
         args, kwargs = call.arguments
-        args = list(map(self._with_rows, args)) if call.name in _MAKING else args
+        args = [self._with_rows(call, arg) for arg in args] if call.name in _MAKING else args
         args, kwargs = mapped(partial(self._argument, call, renumbered), (args, kwargs))
         args = list(map(_present, args))
         if any(leaf is _Absent for leaf in leaves((args, kwargs))):
@@ -197,11 +162,13 @@ class _Replay:
         with torch.set_grad_enabled(call.mode.records_graph), torch.autocast(*call.mode.autocast):
             return call.function(*args, **kwargs)
 
-    def _with_rows(self, data: Any) -> Any:
+    def _with_rows(self, call: Call, data: Any) -> Any:
         """Python's draws for each record become the first one's. The batch's own data could not."""
         is_array = isinstance(data, np.ndarray | Tensor) and data.ndim > 0
-        has_rows = (is_array or isinstance(data, list | tuple)) and len(data) == self._before
-        if not has_rows or self._has_lists or self._reading.in_shapes == slice(0):
+        if not (is_array or isinstance(data, list | tuple)) or len(data) != self._before:
+            return data
+        is_drawn = is_array and "float" in str(data.dtype) and self._program.has_drawn()
+        if (self._has_lists and not is_drawn) or self._is_flipped(call, _ROWS):
             return data
         return data[[0] * self._now] if is_array else [data[0]] * self._now
 
@@ -209,11 +176,15 @@ class _Replay:
         if isinstance(value, Ref):
             return self._values.get(value, _Absent)
         if isinstance(value, Tensor):
-            if self._trail.is_untraced(value):  # From NumPy, or from one of the old constructors.
-                self._values.setdefault(id(value), self._with_rows(value))
+            if self._program.trail.is_untraced(
+                value
+            ):  # From NumPy, or from one of the old constructors.
+                self._values.setdefault(id(value), self._with_rows(call, value))
             if call.written == id(value) and not value.requires_grad:
                 self._values.setdefault(id(value), value.clone())
             return self._values.get(id(value), value)
+        if call.name.endswith("item__") and _counts_up_to(self._before, value):
+            return list(range(self._now))
         if isinstance(value, slice):
             new = slice(renumbered(value.start), renumbered(value.stop), value.step)
             is_one_row = isinstance(value.start, int) and value.stop == value.start + 1
@@ -222,11 +193,18 @@ class _Replay:
             return renumbered(value)
         items = list(map(renumbered, value))
         if isinstance(value, torch.Size):
-            return torch.Size(self._shapes.get(tuple(value), items))
+            return torch.Size(self._sizes.shapes.get(tuple(value), items))
         is_for_each_record = len(value) == self._before and len(set(value)) == 1
         return type(value)(
             items[:1] * self._now if is_for_each_record and call.kind is Kind.MODEL else items
         )
+
+
+def _counts_up_to(end: int, value: Any) -> bool:
+    is_vector = isinstance(value, range | list) or (
+        isinstance(value, np.ndarray) and value.ndim == 1
+    )
+    return is_vector and len(value) == end > 1 and list(value) == list(range(end))
 
 
 def _present(value: Any) -> Any:

@@ -5,7 +5,7 @@ import dis
 import inspect
 import linecache
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from eachgrad.privacy.flow.places import Line
@@ -81,6 +81,65 @@ def _conditions(scope: ast.AST) -> Iterator[ast.expr]:
             yield node
 
 
+def _names(nodes: Iterable[ast.AST], use: type[ast.expr_context]) -> set[str]:
+    found = (n for n in nodes if isinstance(n, ast.Name | ast.Attribute) and isinstance(n.ctx, use))
+    return set(map(ast.unparse, found))
+
+
+def _holders(line: Line) -> set[str]:
+    """The names that a line assigns, or whose objects it fills, as ``log.append(x)`` does."""
+    nodes = list(_own_nodes(line))
+    filled = [
+        n.value for n in nodes if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store)
+    ]
+    for statement in _enclosing(line)[-1:]:
+        if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
+            filled += [call.func.value] if isinstance(call.func, ast.Attribute) else []
+    return _names(nodes, ast.Store) | set(map(ast.unparse, filled)) - {"self"}
+
+
+@lru_cache(maxsize=4096)
+def share_a_function(line: Line, other: Line) -> bool:
+    first, second = ([n for n in _enclosing(x) if isinstance(n, _SCOPES)] for x in (line, other))
+    return bool(first) and first == second and _enclosing(line)[-1] is not _enclosing(other)[-1]
+
+
+@lru_cache(maxsize=4096)
+def sets_attribute(line: Line) -> bool:
+    """Whether the line sets an attribute, which other code may read. Adding to a total is not."""
+    is_assignment = any(isinstance(node, ast.Assign) for node in _enclosing(line)[-1:])
+    return is_assignment and any("." in name for name in _names(_own_nodes(line), ast.Store))
+
+
+@lru_cache(maxsize=4096)
+def feeds(line: Line, other: Line, tensor_lines: frozenset[Line]) -> bool:
+    """Whether ``other`` reads a name that Python computes from what ``line`` assigns.
+
+    Assignments on ``tensor_lines`` make tensors, so a Python value goes no further through them.
+    """
+    around = _enclosing(line)
+    if not around or line[0] != other[0] or line in tensor_lines:
+        return False
+    scope = next(node for node in reversed(around[:-1]) if isinstance(node, _SCOPES))
+    statements = [
+        (_names(ast.walk(node), ast.Load), _names(ast.walk(node), ast.Store))
+        for node in ast.walk(scope)
+        if isinstance(node, ast.Assign | ast.AugAssign)
+        and (line[0], node.lineno) not in tensor_lines
+    ]
+    names = _holders(line)
+    for _ in statements:
+        names = names.union(*(stored for loaded, stored in statements if loaded & names))
+    return bool(names & _names(_own_nodes(other), ast.Load))
+
+
+@lru_cache(maxsize=4096)
+def computes_with_a_length(line: Line) -> bool:
+    """Whether the line does arithmetic on a batch's length, as ``len(x) / size`` does."""
+    sums = (ast.unparse(node) for node in _own_nodes(line) if isinstance(node, ast.BinOp))
+    return any(length in text for text in sums for length in ("len(", ".size(0)", ".shape[0]"))
+
+
 @lru_cache(maxsize=4096)
 def may_branch(line: Line, until: int | None) -> bool:
     """Whether a condition reads what the line computes, there or by name before line ``until``."""
@@ -92,7 +151,7 @@ def may_branch(line: Line, until: int | None) -> bool:
         n.id for n in _own_nodes(line) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
     }
     return any(
-        _covers(test, line[1])
+        (_covers(test, line[1]) and any(isinstance(node, ast.Call) for node in ast.walk(test)))
         or (
             line[1] < test.lineno <= (until or test.lineno)
             and any(isinstance(node, ast.Name) and node.id in names for node in ast.walk(test))

@@ -1,23 +1,26 @@
 """The torch calls that the user's loop made for one batch, around its call of the model."""
 
+import copy
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import lru_cache
+from types import FunctionType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from eachgrad.errors import SamplesInteract
 from eachgrad.graph import nodes
 from eachgrad.privacy.checks.refusals import Unrepeatable
 from eachgrad.privacy.containers import Opaque, is_plain_list, leaves, mapped
 from eachgrad.privacy.flow.log import Escape
 from eachgrad.privacy.flow.places import Line, frames, quoted
-from eachgrad.privacy.loop import source
 
-_SIZE_READS = (Tensor.size, Tensor.__len__, Tensor.numel, Tensor.nelement, Tensor.shape.__get__)  # type: ignore[attr-defined]
+SIZE_READS = (Tensor.size, Tensor.__len__, Tensor.numel, Tensor.nelement, Tensor.shape.__get__)  # type: ignore[attr-defined]
 _BACKWARDS = (Tensor.backward, torch.autograd.backward)
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
@@ -63,7 +66,7 @@ class Call:
 
     @property
     def name(self) -> str:
-        return getattr(self.function, "__name__", "")
+        return str(getattr(self.function, "__name__", ""))
 
     def inputs(self) -> list[Any]:
         return [leaf for leaf in leaves(self.arguments) if isinstance(leaf, Ref | Tensor)]
@@ -77,8 +80,45 @@ def _share_memory(first: Tensor, second: Tensor) -> bool:
     return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
+def _view_of(tensor: Tensor) -> object:
+    try:
+        with torch._C.DisableTorchFunction():
+            place = tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.stride()
+            return *place, tensor.shape, tensor.dtype, tensor.requires_grad
+    except RuntimeError:  # It is sparse, or one of torch.func's wrappers.
+        return None
+
+
 def _is_value(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) or (is_plain_list(leaf) and not isinstance(leaf, torch.Size))
+
+
+@lru_cache(maxsize=256)
+def _defaults(function: FunctionType) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters.values()
+    return {p.name: p.default for p in parameters if type(p.default) in (int, float)}
+
+
+def _without_defaults(function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """torch's Python functions pass on their own defaults, which are not the loop's numbers."""
+    if not (kwargs and isinstance(function, FunctionType)):
+        return kwargs
+    usual = _defaults(function)
+    return {
+        key: x for key, x in kwargs.items() if type(x) not in (int, float) or x != usual.get(key)
+    }
+
+
+def totals_of(batch: Any) -> list[float]:
+    """What Python may compute, unseen, from a list or an array of the batch."""
+    totals: list[float] = []
+    for leaf in leaves(batch):
+        if is_plain_list(leaf) or isinstance(leaf, np.ndarray):
+            has_text = isinstance(leaf, list | tuple) and isinstance(leaf[0], str)
+            values = np.asarray([*map(len, leaf)] if has_text else leaf)
+            if values.dtype.kind in "iuf" and values.size:
+                totals += [f(values).item() for f in (np.sum, np.max, np.min, np.mean)]
+    return totals
 
 
 class Tape:
@@ -88,12 +128,17 @@ class Tape:
         self.records, self._device, self._on_freed = records, device, on_freed
         self.calls: list[Call] = []
         self._refs: dict[int, tuple[Callable[[], Any], Ref]] = {}
+        self._views: dict[object, tuple[weakref.ref[Any], Ref]] = {}
+        self.has_operators = False  # Whether some calls came from below torch's functions.
         self._functions: dict[int, Call] = {}  # Custom Functions, by their node's number.
+        self.totals = totals_of(batch)
         self.batch = [self._add(leaf, Ref()) for leaf in leaves(batch)]
 
     def _add(self, value: Any, ref: Ref) -> Ref | None:
         if isinstance(value, Tensor):
             self._refs[id(value)] = weakref.ref(value, self._on_freed), ref
+            if (view := _view_of(value)) is not None:
+                self._views[view] = weakref.ref(value.untyped_storage()), ref
         elif _is_value(value) or hasattr(value, "__array__"):
             self._refs[id(value)] = (lambda: value), ref
         else:
@@ -102,7 +147,13 @@ class Tape:
 
     def ref(self, value: Any) -> Ref | None:
         found = self._refs.get(id(value))
-        return found[1] if found is not None and found[0]() is value else None
+        if found is not None and found[0]() is value:
+            return found[1]
+        if not isinstance(value, Tensor) or isinstance(value, nn.Parameter):
+            return None
+        # as_subclass and its like wrap the same memory anew, unseen.
+        same = self._views.get(_view_of(value))
+        return same[1] if same is not None and same[0]() is not None else None
 
     def live_tensors(self) -> Iterator[Tensor]:
         values = (value() for value, _ in list(self._refs.values()))
@@ -156,13 +207,16 @@ class Tape:
             kind = Kind.BACKWARD
         elif escapes:
             kind = Kind.PYTHON
-        elif function in _SIZE_READS:
+        elif function in SIZE_READS:
             kind = Kind.SIZE
         else:
             return None
         if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
             self._record_custom_function(where)
-        call = self.call(kind, function, args, kwargs, *where())
+        if function is Tensor.__deepcopy__:  # Its memo holds ids, which later tensors will reuse.
+            function, args = copy.deepcopy, args[:1]
+        self.has_operators |= isinstance(function, torch._ops.OpOverload) and bool(numbers_in(args))
+        call = self.call(kind, function, args, _without_defaults(function, kwargs), *where())
         if kind is Kind.SIZE:
             call.sizes = result
         elif kind is Kind.PYTHON:
@@ -200,54 +254,6 @@ class Tape:
                 memory.update(map(memory_of, inputs))
         return found[::-1]
 
-    def refusal(self, is_untraced: Callable[[Tensor], bool]) -> SamplesInteract | None:
-        """The loop's Python cannot be run again, so no value that it read may reach the loss."""
-        if self.records < 2 or not any(call.escapes for call in self.calls):
-            return None
-        needed = self.leading_to(Kind.BACKWARD)
-        used = set(needed)
-        has_other_loss = sum(call.kind is Kind.BACKWARD for call in needed) > 1 or any(
-            ref is not None and ref.is_loss
-            for c in self.calls
-            if c not in used
-            for ref in c.results
-        )
-        for place, call in enumerate(self.calls):
-            later = [c for c in self.calls[place + 1 :] if c in used] if call.escapes else []
-            later = [c for c in later if has_other_loss or not _only_passes_on(c)]
-            for escape in call.escapes if later else ():
-                if not source.is_assertion(escape.line) and self._may_reach(
-                    escape, later, is_untraced
-                ):
-                    return _read_too_early(escape)
-        return None
-
-    def _may_reach(
-        self, escape: Escape, later: list[Call], is_untraced: Callable[[Tensor], bool]
-    ) -> bool:
-        line = escape.place.line
-        last = later[-1].line
-        if escape.is_branch or source.may_branch(
-            line, last[1] if last[0] == line[0] and last > line else None
-        ):
-            return True
-        sizes = {self.records, *(n for call in self.calls for n in numbers_in(call.sizes))}
-        for call in later:
-            free = set(numbers_in(call.arguments)) - sizes - source.literals(call.line) - {1}
-            is_data = any(
-                is_untraced(x) if isinstance(x, Tensor) else hasattr(x, "__array__")
-                for x in leaves(call.arguments)
-            )
-            if source.is_conditional(call.line, line) or is_data or (call.is_direct and free):
-                return True
-        return False
-
-
-def _only_passes_on(call: Call) -> bool:
-    """``backward``, or a framework's division of the loss by one."""
-    is_scalar = all(ref is not None and ref.is_loss for ref in call.results)
-    return call.kind is Kind.BACKWARD or (is_scalar and list(numbers_in(call.arguments)) == [1])
-
 
 def numbers_in(value: Any) -> list[Any]:
     found = []
@@ -261,16 +267,6 @@ def numbers_in(value: Any) -> list[Any]:
         )
         found += [x for x in parts if isinstance(x, int | float) and not isinstance(x, bool)]
     return found
-
-
-def _read_too_early(escape: Escape) -> SamplesInteract:
-    met = "" if escape.source == escape.place else f" Records meet in {escape.source}."
-    return SamplesInteract(
-        f"The loop hands the batch's values to Python in {escape.place}, and may then use them for "
-        f"the loss, so that one record would change the others' gradients.{met} Read values for "
-        "logging after backward(). Take no branch on them: a NaN record needs no skipping. Keep "
-        "other such code in the model, or use eachgrad.PrivateTrainer, where it can be checked."
-    )
 
 
 def unrepeatable(call: Call, error: Exception) -> Unrepeatable:

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from eachgrad.errors import EachgradError
 from eachgrad.privacy.checks.passes import FollowedPass
 from eachgrad.privacy.loop.tape import Tape
+
+_PATIENCE = 300  # Looks at one batch, or three passes of the model, without a step.
 
 
 @dataclass(frozen=True)
@@ -12,7 +16,8 @@ class Piece:
     """A Poisson batch, or a part of one that fits in memory."""
 
     indices: list[int]
-    draw: object  # The same object for all the pieces of one batch.
+    draw: Tensor  # The whole batch's indices: one object for all its pieces.
+    is_first: bool
     is_last: bool
 
 
@@ -37,20 +42,21 @@ class Tickets:
     def __init__(self) -> None:
         self.open: list[Ticket] = []
         self.has_stepped = False
+        self.has_dropped_training = False
         self._is_in_step = False  # Whether the loop steps on each batch before it takes the next.
         self._has_passed_over = False
 
     def before_next(self) -> None:
         """The loop asks for another batch, or has found that there is none."""
         if any(ticket.was_trained_on or self._is_in_step for ticket in self.open):
-            raise _skipped()
+            raise skipped()
         for ticket in [ticket for ticket in self.open if ticket.was_evaluated]:
             self._has_passed_over = True
             self.drop(ticket)
 
     def check_turn(self, ticket: Ticket) -> None:
         if self._has_passed_over or ticket is not self.open[0]:
-            raise _skipped()
+            raise skipped()
 
     def use(self, ticket: Ticket) -> None:
         self._is_in_step = len(self.open) == 1
@@ -59,11 +65,38 @@ class Tickets:
 
     def drop(self, *tickets: Ticket) -> None:
         for ticket in tickets:
+            self.has_dropped_training |= ticket.was_trained_on and not ticket.is_spent
             ticket.followed.batch.is_finished = True
             self.open.remove(ticket)
 
 
-def _skipped() -> EachgradError:
+class Undone:
+    """Batches that were handed out, and left without their step when the loop broke off.
+
+    They come first in the next epoch, so that leaving a batch cannot choose another.
+    """
+
+    def __init__(self) -> None:
+        self.draws: list[Tensor] = []
+        self._patience = _PATIENCE
+
+    def note(self, draw: Tensor) -> None:
+        if not any(draw is other for other in self.draws):
+            self.draws.append(draw)
+
+    def settle(self, draw: Tensor) -> None:
+        self.draws = [other for other in self.draws if other is not draw]
+        self._patience = _PATIENCE
+
+    def take(self, was_trained_on: bool) -> list[Tensor]:
+        self._patience -= (_PATIENCE // 3 if was_trained_on else 1) * bool(self.draws)
+        if self._patience <= 0:  # It would leave the same batch for ever.
+            self._patience = _PATIENCE
+            raise skipped()
+        return list(self.draws)
+
+
+def skipped() -> EachgradError:
     return EachgradError(
         "The loop left a batch without optimizer.step(). Whether a step happens must not follow "
         "the data, or ε would not hold. Step on every batch, in order: an empty one and a NaN loss "

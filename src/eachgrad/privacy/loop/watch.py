@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from eachgrad.privacy.containers import leaves
-from eachgrad.privacy.flow.log import Batch, Log
-from eachgrad.privacy.flow.modes import FunctionMode, Modes
-from eachgrad.privacy.flow.places import user_line
+from eachgrad.privacy.flow.log import Batch, Escape, Log
+from eachgrad.privacy.flow.modes import FunctionMode, Handler, Modes
+from eachgrad.privacy.flow.places import Place, user_line
 from eachgrad.privacy.flow.trail import Trail
 from eachgrad.privacy.loop import own_counts
-from eachgrad.privacy.loop.tape import Kind
+from eachgrad.privacy.loop.tape import SIZE_READS, Kind
 from eachgrad.privacy.loop.tickets import Ticket, Tickets
 
 _MOST_IDLE_CALLS = 256
@@ -37,6 +37,7 @@ class Watch(Trail):
         self.tickets = Tickets()
         self.is_taping = True
         self.is_in_for = False  # If so, the loader's iterator will be closed when the loop ends.
+        self.reads: dict[Place, Escape] = {}  # Where the loop has read earlier batches' values.
         self._idle_calls = 0
         self._between_steps = Modes(FunctionMode(self._run_between_steps))
         self._parked: dict[type[Tensor], type[Tensor]] = {}
@@ -73,21 +74,32 @@ class Watch(Trail):
     def run_function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not (self.is_taping and self.tickets.open):
             return self._run(func, args, kwargs)
+        if torch._C._are_functorch_transforms_active():  # Its operators are taped instead.
+            return self._run(func, args, kwargs)
         if func in _QUESTIONS:
             return func(*args, **kwargs)
+        return self._taped(self._run, func, args, kwargs)
+
+    def run_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """One that no torch function has called comes from TorchScript, vmap or a constructor."""
+        if self.is_taping and self.tickets.open and func is not torch.ops.aten.lift_fresh.default:
+            return self._taped(super().run_operator, func, args, kwargs)
+        return super().run_operator(func, args, kwargs)
+
+    def _taped(self, run: Handler, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         values = leaves((args, kwargs))
         ticket = (len(self.tickets.open) > 1 and self.ticket_of(values)) or self.tickets.open[0]
         log = ticket.followed.log
         before, (self.batch, self.log) = (self.batch, self.log), (ticket.followed.batch, log)
         count, self.is_taping = len(log.escapes), False
         try:
-            result = self._run(func, args, kwargs)
+            result = run(func, args, kwargs)
         finally:
             (self.batch, self.log), self.is_taping = before, True
         given = [value for value in values if isinstance(value, Tensor)]
         with torch._C.DisableTorchFunction():
             entries = filter(None, map(self.entry, given))
-            is_idle = not self.is_in_for and all(entry.is_guess for entry in entries)
+            is_idle = all(entry.is_guess for entry in entries)
             kind = ticket.tape.record(
                 func, args, kwargs, given, result, log.escapes[count:], user_line
             )
@@ -95,7 +107,9 @@ class Watch(Trail):
             del log.escapes[count:]
         self._idle_calls = self._idle_calls + 1 if is_idle else 0
         # Outside a for statement, nothing may ever say that the loop has ended.
-        if self._idle_calls > _MOST_IDLE_CALLS or (kind is Kind.BACKWARD and not self.is_in_for):
+        is_looked_at = (kind is Kind.PYTHON or func is Tensor.__repr__) and not ticket.was_evaluated
+        may_be_over = (kind is Kind.BACKWARD or is_looked_at) and not self.is_in_for
+        if may_be_over or self._idle_calls > _MOST_IDLE_CALLS:
             self.settle(stays_on=False)
         return result
 
@@ -116,7 +130,12 @@ class Watch(Trail):
         if not is_marked:
             return func(*args, **kwargs)
         with self.following(Batch(0), Log()):
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            self.note_reads(self.log.escapes)
+        return result
+
+    def note_reads(self, escapes: Iterable[Escape]) -> None:
+        self.reads.update((escape.place, escape._replace(shared=None)) for escape in escapes)
 
     def _park(self) -> None:
         for ticket in self.tickets.open:
@@ -136,6 +155,12 @@ class Watch(Trail):
 
     def _wake(self, kind: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         values = leaves((args, kwargs))
+        if not self.modes.are_on and (func in _QUESTIONS or func in SIZE_READS):
+            with torch._C.DisableTorchFunction():  # A look at a batch's shape starts nothing.
+                result = func(*args, **(kwargs or {}))
+                if self.is_taping and (ticket := self.ticket_of(values)) is not None:
+                    ticket.tape.record(func, args, kwargs or {}, [], result, [], user_line)
+            return result
         unpark(values)
         if self.is_taping and (ticket := self.ticket_of(values)) is not None:
             self.wake(ticket)
