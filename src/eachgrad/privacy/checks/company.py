@@ -123,10 +123,13 @@ class Comparison:
                 outcome.row(a).misfits(other.row(b)) for a, b in product((0, -1), repeat=2)
             )
 
-        if not at_an_end(alone, together):
-            among_copies = trials.run(copies, gradients=False)
-            if among_copies.draws != together.draws or not at_an_end(among_copies, together):
-                raise self._blame_the_company(refusals.UNSTEADY_DRAWS)
+        for seed in (None, 1, 2):  # One draw may hide the fault, as by dropping every word.
+            run = partial(trials.run, gradients=False, seed=seed)
+            single, company = (alone, together) if seed is None else (run(whole[:1]), run(whole))
+            if not at_an_end(single, company):
+                among_copies = run(copies)
+                if among_copies.draws != company.draws or not at_an_end(among_copies, company):
+                    raise self._blame_the_company(refusals.UNSTEADY_DRAWS)
         alike = trials.run(copies, gradients=False, alike=True)
         if Outcome.of_parts([alone] * len(copies)).misfits(alike):
             others = (trials.run(copies, gradients=False, alike=True, seed=n) for n in range(1, 9))

@@ -122,12 +122,13 @@ class Policy:
 
         def compare(losses_of: Callable[[Any, int], Tensor], widens: bool) -> bool:
             given = records, program.most_records, program.description
-            comparison = Comparison(trials(losses_of, widens), *given)
-            if (
-                any(map(is_verdict, errors)) and not comparison.may_agree()
-            ):  # Spares the search for a cause, once more.
+            # No gradient can be taken through widened weights, and memory would double.
+            is_forward_only = widens and is_narrow
+            comparison = Comparison(trials(losses_of, widens, is_forward_only), *given)
+            # A quick look spares another search for the cause.
+            if any(map(is_verdict, errors)) and not comparison.may_agree():
                 raise next(filter(is_verdict, errors))
-            if widens and is_narrow:  # No gradient can be taken so, and memory would double.
+            if is_forward_only:
                 comparison.split_the_group(gradients=False)
                 return compare(losses_of, False)
             return due.run(comparison)

@@ -109,6 +109,7 @@ class Trials:
     team: Team
     losses_of: Callable[[Any, int], Tensor]
     widens: bool
+    is_forward_only: bool
     pinned: dict[Place, Any] | None = None
     pins_numbers: bool = False
     _first_writes: Writes | None = field(default=None, init=False)
@@ -136,9 +137,8 @@ class Trials:
             batch, collation_draws = self._collated(company, seed)
             if alike:
                 _repeat_rows(self._collated(company[:1], seed)[0].batch, batch.batch, len(company))
-            steadying.pinned = (
-                self.pinned
-            )  # Not before: collation makes tensors from Python's data.
+            # Not before: collation makes tensors from Python's data.
+            steadying.pinned = self.pinned
             followed = FollowedPass(
                 trail, self.model, batch, Log(details=Details() if details else None)
             )
@@ -147,11 +147,11 @@ class Trials:
                 losses = self._losses(followed, batch.batch, len(company))
                 draws = hash((collation_draws, PythonState.now().digest()))
                 self.team.raise_anywhere(followed.refusal(losses))
-                if details:
+                if details and not self.is_forward_only:
                     self.team.raise_anywhere(self._mixing_in_backward(followed, losses))
                 if not steadying.recomputes:
                     steadied.close()
-                if gradients:
+                if gradients and not self.is_forward_only:
                     norms, direction = self._gradients(losses, len(company) <= GROUP)
             finally:
                 trail.forcing = None

@@ -59,9 +59,7 @@ class Log:
     numbers: list[Any] = field(default_factory=list)  # Those that Python put into the arithmetic.
     escapes: list[Escape] = field(default_factory=list)
     gaps: list[Place] = field(default_factory=list)  # Where marks cannot settle the matter.
-    draws: dict[Place, Tensor] = field(
-        default_factory=dict
-    )  # Single ones, which may pick a branch.
+    draws: dict[Place, Tensor] = field(default_factory=dict)  # Single ones may pick a branch.
     moves: list[Place] = field(default_factory=list)  # Where rows changed places.
     arranged_by: set[str] = field(default_factory=set)
     crosses_ranks: bool = False

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from eachgrad.errors import SamplesInteract
 from eachgrad.privacy.containers import leaves
@@ -40,7 +40,7 @@ def refusal(
             brings_numbers = any(
                 not source.share_a_function(line, c.line) or source.feeds(line, c.line, others)
                 for c in later
-                if c in with_numbers
+                if c in with_numbers or (tape.has_unseen_calls and _takes_other_tensors(c))
             )
             brings_arrays = any(_takes_arrays(call, is_untraced) for call in later)
             if brings_numbers or brings_arrays or _may_decide(escape, later):
@@ -87,6 +87,7 @@ def _may_decide(escape: Escape, later: list[Call]) -> bool:
     return (
         escape.is_branch
         or escape.was_written()
+        or (escape.shared is not None and source.is_changed_in_place(line))
         or source.may_branch(line, until)
         or any(source.is_conditional(call.line, line) for call in later)
         or (source.sets_attribute(line) and any(call.kind is Kind.MODEL for call in later))
@@ -96,6 +97,10 @@ def _may_decide(escape: Escape, later: list[Call]) -> bool:
 def _takes_arrays(call: Call, is_untraced: Callable[[Tensor], bool]) -> bool:
     given = leaves(call.arguments)
     return any(is_untraced(x) if isinstance(x, Tensor) else hasattr(x, "__array__") for x in given)
+
+
+def _takes_other_tensors(call: Call) -> bool:
+    return any(isinstance(x, Tensor) and not isinstance(x, nn.Parameter) for x in call.inputs())
 
 
 def _only_passes_on(call: Call) -> bool:

@@ -176,9 +176,7 @@ class _Replay:
         if isinstance(value, Ref):
             return self._values.get(value, _Absent)
         if isinstance(value, Tensor):
-            if self._program.trail.is_untraced(
-                value
-            ):  # From NumPy, or from one of the old constructors.
+            if self._program.trail.is_untraced(value):  # From NumPy, or an old constructor.
                 self._values.setdefault(id(value), self._with_rows(call, value))
             if call.written == id(value) and not value.requires_grad:
                 self._values.setdefault(id(value), value.clone())

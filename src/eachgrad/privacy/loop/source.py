@@ -86,12 +86,14 @@ def _names(nodes: Iterable[ast.AST], use: type[ast.expr_context]) -> set[str]:
     return set(map(ast.unparse, found))
 
 
+def _filled(nodes: Iterable[ast.AST]) -> list[ast.expr]:
+    return [n.value for n in nodes if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store)]
+
+
 def _holders(line: Line) -> set[str]:
     """The names that a line assigns, or whose objects it fills, as ``log.append(x)`` does."""
     nodes = list(_own_nodes(line))
-    filled = [
-        n.value for n in nodes if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store)
-    ]
+    filled = _filled(nodes)
     for statement in _enclosing(line)[-1:]:
         if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
             filled += [call.func.value] if isinstance(call.func, ast.Attribute) else []
@@ -131,6 +133,17 @@ def feeds(line: Line, other: Line, tensor_lines: frozenset[Line]) -> bool:
     for _ in statements:
         names = names.union(*(stored for loaded, stored in statements if loaded & names))
     return bool(names & _names(_own_nodes(other), ast.Load))
+
+
+@lru_cache(maxsize=4096)
+def is_changed_in_place(line: Line) -> bool:
+    """Whether a later line writes into what this one assigns, as ``a /= 2`` and ``a[0] = 1`` do."""
+    scopes = [node for node in _enclosing(line) if isinstance(node, _SCOPES)]
+    later = [n for s in scopes[-1:] for n in ast.walk(s) if getattr(n, "lineno", 0) > line[1]]
+    targets = [n.target for n in later if isinstance(n, ast.AugAssign)] + _filled(later)
+    is_assignment = any(isinstance(node, ast.Assign) for node in _enclosing(line)[-1:])
+    assigned = _names(_own_nodes(line), ast.Store)
+    return is_assignment and not assigned.isdisjoint(map(ast.unparse, targets))
 
 
 @lru_cache(maxsize=4096)

@@ -130,6 +130,7 @@ class Tape:
         self._refs: dict[int, tuple[Callable[[], Any], Ref]] = {}
         self._views: dict[object, tuple[weakref.ref[Any], Ref]] = {}
         self.has_operators = False  # Whether some calls came from below torch's functions.
+        self.has_unseen_calls = False  # Whether the watch paused, with the batch still waiting.
         self._functions: dict[int, Call] = {}  # Custom Functions, by their node's number.
         self.totals = totals_of(batch)
         self.batch = [self._add(leaf, Ref()) for leaf in leaves(batch)]

@@ -110,6 +110,7 @@ class Watch(Trail):
         is_looked_at = (kind is Kind.PYTHON or func is Tensor.__repr__) and not ticket.was_evaluated
         may_be_over = (kind is Kind.BACKWARD or is_looked_at) and not self.is_in_for
         if may_be_over or self._idle_calls > _MOST_IDLE_CALLS:
+            ticket.tape.has_unseen_calls |= kind is not Kind.BACKWARD
             self.settle(stays_on=False)
         return result
 
