@@ -94,9 +94,8 @@ class PoissonLoader(DataLoader[Any]):
         piece: int | None = None,
     ) -> None:
         size = loop.run.mechanism.sampler.size
-        self._draws = _Draws(
-            max(batches, math.ceil(size / (piece or size)))
-        )  # With pieces, a guess.
+        # With pieces, the length is a guess.
+        self._draws = _Draws(max(batches, math.ceil(size / (piece or size))))
         self._options = {name: getattr(like, name) for name in _PASSED_ON}
         super().__init__(
             like.dataset, batch_sampler=self._draws, collate_fn=like.collate_fn, **self._options
