@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from eachgrad.kernels.masking import masked
+from eachgrad.precision import wide_dtype, widened
 
 CHUNK_VALUES = 2**22  # Dense gradients are formed this many values at a time, or one sample's.
 _GRAM_CHUNKS = 16  # A Gram matrix forms each pair of chunks, so its chunks are longer.
@@ -74,6 +75,15 @@ class Form(ABC):
     @property
     def count(self) -> int:
         return len(self.tensors()[0])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of every result: that of the tensors, or float32 if they are narrower."""
+        return wide_dtype(self.tensors()[0].dtype)
+
+    def widened(self) -> "Form":
+        """The same gradients, from tensors of ``dtype``."""
+        return self.map(widened) if any(t.itemsize < 4 for t in self.tensors()) else self
 
     def compacted(self) -> "Form":
         """The same gradients, written out if they are smaller than their factors and no slower."""

@@ -75,7 +75,7 @@ class Pass:
             for site.slot, compute in planned.rules.items():
                 form = compute(site)
                 _check_form(form, node, self.plan.count, self.plan.graph.shapes[inputs[site.slot]])
-                form = form.compacted() if self._compact else form
+                form = form.compacted() if self._compact else form.widened()
                 self.forms[inputs[site.slot]].append(form)
                 self._versions += [(tensor, tensor._version) for tensor in form.tensors()]
         finally:

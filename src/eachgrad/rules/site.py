@@ -41,6 +41,11 @@ class Site:
     @property
     def grad(self) -> Tensor:
         """The gradient of the first output that the losses use, in float32 or wider."""
+        return self.once(_wide_grad)
+
+    @property
+    def narrow_grad(self) -> Tensor:
+        """``grad`` in the dtype that autocast gave it, for a form's factor."""
         return self.once(_first_grad)
 
     @property
@@ -69,11 +74,17 @@ class Site:
 
         Tensors are detached, and float32 or wider.
         """
-        if name not in self._memo:
-            value = (self._saved or nodes.Saved()).read(self.node, name)
+        if (name, "wide") not in self._memo:
+            value = self.narrow(name)
             if isinstance(value, tuple):
                 value = tuple(widened(v) if isinstance(v, Tensor) else v for v in value)
-            self._memo[name] = widened(value) if isinstance(value, Tensor) else value
+            self._memo[name, "wide"] = widened(value) if isinstance(value, Tensor) else value
+        return self._memo[name, "wide"]
+
+    def narrow(self, name: str) -> Any:
+        """``saved(name)`` in the dtype that autocast gave it, for a form's factor."""
+        if name not in self._memo:
+            self._memo[name] = (self._saved or nodes.Saved()).read(self.node, name)
         return self._memo[name]
 
     def once(self, compute: Callable[["Site"], Result]) -> Result:
@@ -135,4 +146,8 @@ class Site:
 
 def _first_grad(site: Site) -> Tensor:
     grad = site.grads[site._output]
-    return widened(nodes.zeros((site.node, site._output)) if grad is None else grad)
+    return nodes.zeros((site.node, site._output)) if grad is None else grad
+
+
+def _wide_grad(site: Site) -> Tensor:
+    return widened(site.narrow_grad)
