@@ -1,4 +1,5 @@
 import copy
+import inspect
 import warnings
 
 import pytest
@@ -74,12 +75,22 @@ def defined(module, x):
 
 @pytest.mark.parametrize("options", [{}, {"affine": False}, {"bias": False}, {"eps": 0.5}])
 def test_it_is_a_drop_in(options):
+    if not options.keys() <= inspect.signature(torch.nn.GroupNorm).parameters.keys():
+        pytest.skip("this release's own layer lacks the option")
     ours, theirs = layer(None, **options), torch.nn.GroupNorm(2, 6, **options)
     theirs.load_state_dict(ours.state_dict())
     x = torch.randn(3, 6, 5)
     assert_near(ours(x), theirs(x), 1e-6)
     assert repr(ours) == repr(theirs)
     assert repr(layer("relu")).endswith("activation='relu')")
+
+
+def test_a_layer_without_a_bias():
+    module, x = layer(None, bias=False), torch.randn(3, 6, 5)
+    assert list(module.state_dict()) == ["weight"]
+    assert_near(module(x), torch.group_norm(x, 2, module.weight), 1e-6)
+    module.reset_parameters()
+    assert torch.equal(module.weight, torch.ones(6))
 
 
 @pytest.mark.parametrize("tuned", [True, False])
@@ -170,9 +181,10 @@ WRAPPERS = {
     "deepcopy": lambda module, x: copy.deepcopy(module)(x),
     "fx": traced(lambda module, x: torch.fx.symbolic_trace(module)),
     "make_fx": traced(lambda module, x: make_fx(module)(x)),
-    "jit.trace": traced(torch.jit.trace),
-    "jit.script": traced(lambda module, x: torch.jit.script(module)),
 }
+if hasattr(torch.jit, "script"):  # torch 2.16 has neither.
+    WRAPPERS["jit.trace"] = traced(torch.jit.trace)
+    WRAPPERS["jit.script"] = traced(lambda module, x: torch.jit.script(module))
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)

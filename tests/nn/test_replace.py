@@ -92,11 +92,11 @@ def test_copies_pickles_traces_and_a_second_call(build):
         assert isinstance(twin, original)
         assert is_fused(twin(x))
         assert_near(twin(x), expected, 1e-5)
-    with warnings.catch_warnings(action="ignore"):
-        scripted = torch.jit.script(model)
+    with warnings.catch_warnings(action="ignore"):  # torch 2.16 scripts nothing.
+        scripted = [torch.jit.script(model)] if hasattr(torch.jit, "script") else []
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     exported = torch.export.export(model, (x,)).module()
-    for twin in (scripted, compiled, exported, torch.fx.symbolic_trace(model)):
+    for twin in (*scripted, compiled, exported, torch.fx.symbolic_trace(model)):
         assert_near(twin(x), expected, 1e-5)
 
 

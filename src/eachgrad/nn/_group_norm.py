@@ -72,8 +72,15 @@ class GroupNorm(torch.nn.GroupNorm):
     ) -> None:
         check_counts("GroupNorm", num_channels=num_channels)
         _check_settings(num_groups, num_channels, eps, activation)
-        super().__init__(num_groups, num_channels, eps, affine, device, dtype, bias=bias)
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype)
+        if not bias:  # torch 2.10 has no such argument.
+            self.register_parameter("bias", None)
         self.activation = activation
+
+    def reset_parameters(self) -> None:
+        for parameter, value in ((self.weight, 1.0), (self.bias, 0.0)):
+            if parameter is not None:
+                torch.nn.init.constant_(parameter, value)
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():  # type: ignore[attr-defined]

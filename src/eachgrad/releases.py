@@ -1,0 +1,61 @@
+"""What differs between the releases of torch that eachgrad supports: 2.10 and later."""
+
+import inspect
+import re
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd import Function
+
+NEWEST_TESTED = (2, 16, 0)
+
+_APPLY = getattr(Function.apply, "__code__", None)
+
+
+def is_newer_than_tested() -> bool:
+    """A nightly build counts as the release that it leads to."""
+    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:3])) > NEWEST_TESTED
+
+
+class FunctionCall(NamedTuple):
+    """``function.apply(*args, **kwargs)``."""
+
+    function: type[Function]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def running_function(frames: Iterable[FrameType]) -> FunctionCall | None:
+    """The innermost call of a custom Function among ``frames``.
+
+    Where ``apply`` is written in C, as in 2.16, only ``forward`` has a frame. If that takes no
+    ``ctx`` and several classes share it, the one that was defined last is named.
+    """
+    if _APPLY is not None:
+        frame = next((frame for frame in frames if frame.f_code is _APPLY), None)
+        return frame and FunctionCall(*(frame.f_locals[key] for key in ("cls", "args", "kwargs")))
+    classes = {getattr(cls.forward, "__code__", None): cls for cls in _subclasses(Function)}
+    for frame in frames:
+        if (function := classes.get(frame.f_code)) is not None:
+            args, kwargs = _arguments(frame)
+            if args and isinstance(args[0], torch.autograd.function.BackwardCFunction):
+                return FunctionCall(args[0]._forward_cls, args[1:], kwargs)  # type: ignore[attr-defined]
+            if function.setup_context is not Function.setup_context:
+                return FunctionCall(function, args, kwargs)
+    return None
+
+
+def _subclasses(base: type[Function]) -> Iterator[type[Function]]:
+    for subclass in base.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    names, rest, keywords, values = inspect.getargvalues(frame)
+    positional = frame.f_code.co_argcount
+    args = (*map(values.get, names[:positional]), *values.get(rest or "", ()))
+    kwargs = {name: values.get(name) for name in names[positional:]}
+    return args, kwargs | values.get(keywords or "", {})
