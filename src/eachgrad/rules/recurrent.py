@@ -1,72 +1,77 @@
-"""oneDNN's fused LSTM layer. The CPU runs every other recurrent layer as linear steps."""
+"""Fused recurrent layers: oneDNN's LSTM, cuDNN's RNN, LSTM and GRU, and CUDA's cells.
 
-from typing import NamedTuple
+Every other recurrent layer runs as linear steps.
+"""
+
+from collections.abc import Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from eachgrad.forms import Dense, Form, Outer
+from eachgrad.forms import Dense, Form, Outer, Reshape, move
+from eachgrad.graph import layout, nodes
+from eachgrad.graph.families.pieces import sole_owners
+from eachgrad.graph.families.recurrent import sequence_owners, weight_count
 from eachgrad.precision import widened
-from eachgrad.rules.registry import rule
+from eachgrad.rules.registry import Rule, add_rule, rule
 from eachgrad.rules.site import Site
+from eachgrad.rules.unrolling import LSTM, Layer, Product, Timeline, unroll
 
-_READS = ["input", "hx_", "cx_", "result0", "reverse", "has_biases"]
-_READS += [f"weight{index}" for index in range(4)]
-
-
-class _Steps(NamedTuple):
-    """Each is [samples, positions, features]."""
-
-    inputs: Tensor
-    previous_outputs: Tensor
-    gate_grads: Tensor
+_Factors = list[tuple[Tensor, Tensor | None]]
+"""For each weight, its output's gradients and its inputs. A bias has no inputs."""
 
 
-def _unroll(site: Site) -> _Steps:
-    """The node keeps its gates to itself, so work them out again and go back through time."""
+def _in_order_of_weights(layers: Sequence[Sequence[Product]], has_biases: bool) -> _Factors:
+    """Each factor is ``[steps, batch, features]``."""
+    factors: _Factors = []
+    for products in layers:
+        for direction in range(len(products[0].grads)):
+            matrices = [(grads[direction], inputs[direction]) for grads, inputs in products]
+            biases = [(grads, None) for grads, _ in matrices[:2] if has_biases]
+            factors += [*matrices[:2], *biases, *matrices[2:]]
+    return factors
 
-    def in_order(sequence: Tensor) -> Tensor:
-        return sequence.flip(0) if site.saved("reverse") else sequence
 
-    inputs, outputs = in_order(site.saved("input")), in_order(site.saved("result0"))
-    state_shape = outputs.shape[1:]
-    previous = torch.cat([site.saved("hx_").reshape(1, *state_shape), outputs[:-1]])
-    gates = inputs @ site.saved("weight0").T + previous @ site.saved("weight1").T
-    if site.saved("has_biases"):
-        gates += site.saved("weight2") + site.saved("weight3")
-    admit, forget, _, emit = gates.sigmoid().chunk(4, dim=2)
-    candidate = gates.chunk(4, dim=2)[2].tanh()
-    cells = [site.saved("cx_").reshape(state_shape)]
-    for time in range(len(gates)):
-        cells.append(forget[time] * cells[-1] + admit[time] * candidate[time])
-    all_cells = torch.stack(cells)
-    squashed = all_cells[1:].tanh()
+def _form(site: Site, factors: _Factors, owners: list[int] | None = None) -> Form:
+    """The weights follow the sequence, which is the node's first input."""
 
-    # The derivatives of a step's cell, and of its output, by the gates.
-    cell_by_gates = torch.stack(
-        [
-            candidate * admit * (1 - admit),
-            all_cells[:-1] * forget * (1 - forget),
-            admit * (1 - candidate.square()),
-        ],
-        dim=2,
+    def by_sample(part: Tensor) -> Tensor:
+        if owners is None:
+            return site.by_sample(part, 1).flatten(1, 2)
+        owned_by = torch.tensor(owners, device=part.device)
+        return layout.by_sample(part, 1, owned_by, site.count).flatten(1, 2)
+
+    grads, inputs = factors[site.slot - 1]
+    if inputs is None:
+        form: Form = Dense(by_sample(grads.sum(0, keepdim=True)).sum(1))
+    else:
+        form = Outer(by_sample(grads), by_sample(inputs), gradient=0)
+    return move(form, Reshape(site.shape))
+
+
+def _wide_grads(site: Site) -> list[Tensor | None]:
+    """The gradients of the sequence, the last outputs and the last cells."""
+    return [None if grad is None else widened(grad) for grad in site.grads[:3]]
+
+
+def _onednn_factors(site: Site) -> _Factors:
+    """The node is one direction of one layer."""
+    outputs, has_biases = site.saved("result0"), site.saved("has_biases")
+    weights = [site.saved(f"weight{index}")[None] for index in range(4)]
+    output_grad, *last_grads = _wide_grads(site)
+    first_output, first_cell, last_output_grad, last_cell_grad = (
+        None if state is None else state.reshape(1, *outputs.shape[1:])
+        for state in (site.saved("hx_"), site.saved("cx_"), *last_grads)
     )
-    output_by_gate = squashed * emit * (1 - emit)
-    output_by_cell = emit * (1 - squashed.square())
-
-    sequence_grad, output_grad, cell_grad = (
-        outputs.new_zeros(shape) if grad is None else widened(grad).reshape(shape)
-        for grad, shape in zip(site.grads, (outputs.shape, state_shape, state_shape), strict=False)
-    )
-    sequence_grad, gate_grads = in_order(sequence_grad), torch.empty_like(gates)
-    for time in reversed(range(len(gates))):
-        output_grad = output_grad + sequence_grad[time]
-        cell_grad = cell_grad + output_grad * output_by_cell[time]
-        through_cell = (cell_grad[:, None] * cell_by_gates[time]).flatten(1)
-        torch.cat([through_cell, output_grad * output_by_gate[time]], dim=1, out=gate_grads[time])
-        output_grad, cell_grad = gate_grads[time] @ site.saved("weight1"), cell_grad * forget[time]
-    parts = (inputs, previous, gate_grads)
-    return _Steps(*(site.by_sample(part, 1).flatten(1, 2) for part in parts))
+    biases = (weights[2][:, None], weights[3][:, None]) if has_biases else None
+    assert first_output is not None
+    layer = Layer(weights[0], weights[1], biases, None, first_output, first_cell)
+    timeline = Timeline(len(outputs), [site.saved("reverse")])
+    sequences = site.saved("input"), outputs, output_grad
+    products = unroll(LSTM, [layer], timeline, *sequences, [(last_output_grad, last_cell_grad)])
+    return _in_order_of_weights(products, has_biases=True)
 
 
 def _along_the_batch(site: Site) -> bool:
@@ -74,15 +79,130 @@ def _along_the_batch(site: Site) -> bool:
     return all(axis is None or axis[0] == -2 for axis in axes)
 
 
-@rule("MkldnnRnnLayerBackward0", 1, when=_along_the_batch, reads=_READS)
-@rule("MkldnnRnnLayerBackward0", 2, when=_along_the_batch, reads=_READS)
-def lstm_weight(site: Site) -> Form:
-    steps = site.once(_unroll)
-    inputs = steps.inputs if site.slot == 1 else steps.previous_outputs
-    return Outer(steps.gate_grads, inputs, gradient=0)
+_ONEDNN = ["input", "hx_", "cx_", "result0", "reverse", "has_biases"]
+_ONEDNN += [f"weight{index}" for index in range(4)]
 
 
-@rule("MkldnnRnnLayerBackward0", 3, when=_along_the_batch, reads=_READS)
-@rule("MkldnnRnnLayerBackward0", 4, when=_along_the_batch, reads=_READS)
-def lstm_bias(site: Site) -> Form:
-    return Dense(site.once(_unroll).gate_grads.sum(1))
+@rule("MkldnnRnnLayerBackward0", 1, when=_along_the_batch, reads=_ONEDNN)
+@rule("MkldnnRnnLayerBackward0", 2, when=_along_the_batch, reads=_ONEDNN)
+@rule("MkldnnRnnLayerBackward0", 3, when=_along_the_batch, reads=_ONEDNN)
+@rule("MkldnnRnnLayerBackward0", 4, when=_along_the_batch, reads=_ONEDNN)
+def onednn_weight(site: Site) -> Form:
+    return _form(site, site.once(_onednn_factors))
+
+
+def _cudnn_layers(site: Site) -> list[Layer]:
+    """Under autocast each weight is one column of a flat buffer, so shapes come from settings."""
+    each, directions = site.saved("weight_stride0"), 1 + site.saved("bidirectional")
+    hidden_size, projects = site.saved("hidden_size"), site.saved("proj_size") > 0
+    gates = hidden_size * (1, 1, 4, 3)[site.saved("mode")]
+    layers = []
+    for first in range(0, len(site.saved("hx")), directions):
+        own = site.saved("weight")[first * each : (first + directions) * each]
+        weights = [torch.stack(own[kind::each]) for kind in range(each)]
+        input_weight, hidden_weight = (w.view(directions, gates, -1) for w in weights[:2])
+        biases = [bias.view(directions, 1, gates) for bias in weights[2 : each - projects]]
+        states = slice(first, first + directions)
+        layers.append(
+            Layer(
+                input_weight,
+                hidden_weight,
+                (biases[0], biases[1]) if biases else None,
+                weights[-1].view(directions, -1, hidden_size) if projects else None,
+                site.saved("hx")[states],
+                site.saved("cx")[states] if site.saved("mode") == LSTM else None,
+            )
+        )
+    return layers
+
+
+def _cudnn_factors(site: Site) -> _Factors:
+    """The node is all the layers."""
+    layers, batch_sizes = _cudnn_layers(site), site.saved("batch_sizes")
+    output_grad, *last_grads = _wide_grads(site)
+
+    def time_first(sequence: Tensor) -> Tensor:
+        if batch_sizes:
+            packed = PackedSequence(sequence, torch.tensor(batch_sizes, device="cpu"))
+            return pad_packed_sequence(packed)[0]
+        return sequence.transpose(0, 1) if site.saved("batch_first") else sequence
+
+    inputs, outputs = time_first(site.saved("input")), time_first(site.saved("result0"))
+    output_grad = None if output_grad is None else time_first(output_grad)
+    lengths = None
+    if batch_sizes:
+        sizes = torch.tensor(batch_sizes, device=inputs.device)
+        lengths = (sizes[:, None] > torch.arange(batch_sizes[0], device=inputs.device)).sum(0)
+    timeline = Timeline(len(inputs), [False, True][: 1 + site.saved("bidirectional")], lengths)
+    by_layer = [
+        [None] * len(layers) if grad is None or not grad.numel() else grad.chunk(len(layers))
+        for grad in last_grads
+    ]
+    pairs = list(zip(*by_layer, strict=True))
+    products = unroll(site.saved("mode"), layers, timeline, inputs, outputs, output_grad, pairs)
+    return _in_order_of_weights(products, has_biases=layers[0].biases is not None)
+
+
+def _cudnn_owners(site: Site) -> list[int] | None:
+    """The sample that owns each sequence, if all the outputs agree."""
+    claims = []
+    for output, found in site._layouts.items():
+        if (owners := sequence_owners((site.node, output), found)) is None:
+            return None
+        claims.append(owners)
+    return sole_owners(len(claims[0]), chain.from_iterable(map(enumerate, claims)))
+
+
+def _cudnn_applies(site: Site) -> bool:
+    # The masks of a dropout between layers lie in cuDNN's reserve, whose format is its own.
+    drops = nodes.setting(site.node, "train") and nodes.setting(site.node, "dropout") > 0
+    if drops and nodes.setting(site.node, "num_layers") > 1:
+        return False
+    return 1 <= site.slot <= weight_count(site.node) and site.once(_cudnn_owners) is not None
+
+
+def cudnn_weight(site: Site) -> Form:
+    is_regular = site._is_regular_enough() and not site.saved("batch_sizes")
+    owners = None if is_regular else site.once(_cudnn_owners)
+    return _form(site, site.once(_cudnn_factors), owners)
+
+
+_CUDNN = """
+    input weight weight_stride0 hx cx result0 mode hidden_size proj_size num_layers batch_first
+    dropout train bidirectional batch_sizes
+"""
+add_rule(
+    "CudnnRnnBackward0",
+    None,
+    Rule(cudnn_weight, _cudnn_applies, tuple(_CUDNN.split()), takes_any_layout=True),
+)
+
+
+def _lstm_cell_gate_grads(site: Site) -> Tensor:
+    """The node's own kernel, which gives the gradients before it sums them over the batch."""
+    saved = map(site.narrow, ("cx", "result1", "result2"))
+    backward = torch.ops.aten._thnn_fused_lstm_cell_backward_impl
+    gate_grads: Tensor = backward(*site.grads[:2], *saved, False)[0]
+    return gate_grads
+
+
+def _gru_cell_gate_grads(site: Site) -> Sequence[Tensor]:
+    backward = torch.ops.aten._thnn_fused_gru_cell_backward
+    gate_grads: Sequence[Tensor] = backward(site.narrow_grad, site.narrow("result1"), False)[:2]
+    return gate_grads
+
+
+_LSTM_CELL = ["cx", "result1", "result2"]
+
+
+@rule("ThnnFusedLstmCellBackward0", 3, when=_along_the_batch, reads=_LSTM_CELL)
+@rule("ThnnFusedLstmCellBackward0", 4, when=_along_the_batch, reads=_LSTM_CELL)
+def lstm_cell_bias(site: Site) -> Form:
+    """A cell's weights are outside its node, in plain matrix products."""
+    return Dense(widened(site.by_sample(site.once(_lstm_cell_gate_grads))).sum(1))
+
+
+@rule("ThnnFusedGruCellBackward0", 3, reads=["result1"])
+@rule("ThnnFusedGruCellBackward0", 4, reads=["result1"])
+def gru_cell_bias(site: Site) -> Form:
+    return Dense(widened(site.by_sample(site.once(_gru_cell_gate_grads)[site.slot - 3])).sum(1))

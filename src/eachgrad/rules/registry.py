@@ -25,12 +25,20 @@ class Rule:
     compute: Compute
     when: Callable[[Site], bool]
     reads: tuple[str, ...]
+    takes_any_layout: bool = False  # It finds the owners itself, without ``Site.by_sample``.
 
     def applies_to(self, site: Site) -> bool:
+        if not (self.takes_any_layout or site._is_regular_enough()):
+            return False
         return all(nodes.saves(site.node, name) for name in self.reads) and self.when(site)
 
 
-_RULES: dict[tuple[Operation, int], list[Rule]] = defaultdict(list)
+_RULES: dict[tuple[Operation, int | None], list[Rule]] = defaultdict(list)
+
+
+def add_rule(operation: Operation, slot: int | None, added: Rule) -> None:
+    """A slot of None stands for every slot, in a node that has any number of inputs."""
+    _RULES[operation, slot].insert(0, added)
 
 
 def _check_operation(operation: Operation) -> None:
@@ -66,17 +74,23 @@ def rule(
     _check_operation(operation)
 
     def register(compute: Compute) -> Compute:
-        _RULES[operation, slot].insert(0, Rule(compute, when, tuple(reads)))
+        add_rule(operation, slot, Rule(compute, when, tuple(reads)))
         return compute
 
     return register
 
 
+def withdraw_rules(operation: str) -> None:
+    """Leave every overload of one of torch's operations, such as ``Mul``, to the generic path."""
+    for key in [*_RULES]:
+        if isinstance(key[0], str) and nodes._without_overload(key[0]) == operation:
+            del _RULES[key]
+
+
 def find_rule(site: Site) -> Compute | None:
-    if not site._is_regular_enough():
-        return None
-    for key in (nodes.function_class(site.node), nodes.name(site.node)):
-        for candidate in _RULES.get((key, site.slot), ()):  # type: ignore[arg-type]
+    name = nodes.name(site.node)
+    for key in ((nodes.function_class(site.node), site.slot), (name, site.slot), (name, None)):
+        for candidate in _RULES.get(key, ()):  # type: ignore[arg-type]
             if candidate.applies_to(site):
                 return candidate.compute
     return None

@@ -1,5 +1,25 @@
 """Derivations for torch's own operations, one module per family. Importing registers them."""
 
-from eachgrad.graph.families import indexing, layers, movement, pointwise, reductions, strided
+from eachgrad.graph.families import (
+    indexing,
+    layers,
+    movement,
+    pieces,
+    pointwise,
+    recurrent,
+    reductions,
+    strided,
+    whole_linear,
+)
 
-__all__ = ["indexing", "layers", "movement", "pointwise", "reductions", "strided"]
+__all__ = [
+    "indexing",
+    "layers",
+    "movement",
+    "pieces",
+    "pointwise",
+    "recurrent",
+    "reductions",
+    "strided",
+    "whole_linear",
+]
