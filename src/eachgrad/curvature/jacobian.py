@@ -72,7 +72,7 @@ class Jacobian:
 def forward_product(graph: Graph, targets: Sequence[Edge]) -> Callable[[Sequence[Tensor]], Tensor]:
     """``Jᵀ w`` is linear in ``w``, so its own backward pass is the product with ``J``."""
     dummy = (noise(nodes.zeros(graph.root)) - 0.5).requires_grad_()
-    grads = recorded_backward(graph, dummy, targets, allow_attention=True)
+    grads = recorded_backward(graph, dummy, targets, linear=True)
 
     def product(directions: Sequence[Tensor]) -> Tensor:
         return differentiated(grads, directions, [nodes.edge_of(dummy)])[0]

@@ -1,5 +1,6 @@
 """Backward passes that will be differentiated in their turn."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from eachgrad.curvature.functions import hidden_from_autograd
 from eachgrad.curvature.pullback import pulled_back
 from eachgrad.errors import EachgradError
 from eachgrad.graph import nodes
@@ -24,54 +26,65 @@ def _is_fused_attention(node: Node) -> bool:
     return nodes.operation(node).startswith("ScaledDotProduct")
 
 
-def _refusal(node: Node) -> NoSecondDerivative:
+def _is_compiled(node: Node) -> bool:
+    return nodes.name(node) == "CompiledFunctionBackward"
+
+
+def _refusal(node: Node, reason: str = "") -> NoSecondDerivative:
     if _is_fused_attention(node):
         remedy = "Run the forward pass under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)"
     elif nodes.operation(node) == "EmbeddingBag":
         remedy = "Use nn.Embedding followed by a sum or a mean, or freeze the table"
+    elif reason:
+        reason = f": its backward {reason}"
+        remedy = (
+            "Save only inputs, outputs and bool masks, and compute the gradients from them with "
+            "differentiable operations"
+        )
     else:
-        remedy = "Write it with differentiable operations, and without torch.compile"
+        remedy = "Run the model without torch.compile"
     return NoSecondDerivative(
-        f"{nodes.name(node)} has no second derivative in PyTorch. {remedy}; or use eachgrad.ggn, "
-        "which needs none."
+        f"{nodes.name(node)} has no second derivative in PyTorch{reason}. {remedy}; or use "
+        "eachgrad.ggn, which needs none."
     )
 
 
-def check_twice_differentiable(graph: Graph, *, allow_attention: bool = False) -> None:
-    """Refuse the operations that are known to fail, before any work."""
+def check_twice_differentiable(graph: Graph, *, linear: bool = False) -> None:
+    """Refuse the operations that are known to fail, before any work.
+
+    With ``linear``, the gradients will be differentiated by the cotangent, and by nothing else.
+    """
     for node in graph.order:
         is_bag = nodes.operation(node) == "EmbeddingBag"
-        compiled = nodes.name(node) == "CompiledFunctionBackward"
-        if is_bag or compiled or (_is_fused_attention(node) and not allow_attention):
+        if is_bag or _is_compiled(node) or (_is_fused_attention(node) and not linear):
             raise _refusal(node)
 
 
 def recorded_backward(
-    graph: Graph, cotangent: Tensor, targets: Sequence[Edge], *, allow_attention: bool = False
+    graph: Graph, cotangent: Tensor, targets: Sequence[Edge], *, linear: bool = False
 ) -> list[Tensor]:
-    """The gradients at ``targets``, with their graph. ``cotangent`` must require a gradient.
-
-    With ``allow_attention``, they can be differentiated by the cotangent, but by nothing else.
-    """
-    check_twice_differentiable(graph, allow_attention=allow_attention)
-    with ExitStack() as hooks:
-        hooks.enter_context(mending([graph]))
-        for node in graph.order:
-            if _is_fused_attention(node):
-                hooks.enter_context(node.register_hook(partial(_unfused_attention, node)))
+    """The gradients at ``targets``, with their graph. ``cotangent`` must require a gradient."""
+    check_twice_differentiable(graph, linear=linear)
+    with mending([graph], linear=linear):
         return pulled_back([graph.root], [cotangent], targets, create_graph=True)
 
 
 @contextmanager
-def mending(graphs: Iterable[Graph]) -> Iterator[None]:
+def mending(graphs: Iterable[Graph], *, linear: bool = False) -> Iterator[None]:
     """In this block, passes put right or refuse the second derivatives that PyTorch gets wrong."""
-    homes = {node: graph for graph in graphs for node in graph.order}
+    slots: dict[Node, set[int]] = defaultdict(set)
+    for graph in graphs:
+        for node in graph.order:
+            slots[node].update(graph.inputs[node])
     with ExitStack() as hooks:
-        for node, graph in homes.items():
+        for node, used in slots.items():
             if nodes.operation(node) == "WeightNormInterface":
                 hooks.enter_context(node.register_hook(partial(_unfused_weight_norm, node)))
-            elif nodes.is_custom(node):
-                hooks.enter_context(node.register_hook(partial(_check_recorded, graph, node)))
+            elif _is_fused_attention(node) and linear:
+                hooks.enter_context(node.register_hook(partial(_unfused_attention, node)))
+            elif nodes.is_custom(node) and used and not _is_compiled(node):
+                if reason := hidden_from_autograd(node, used, linear=linear):
+                    raise _refusal(node, reason)
         yield
 
 
@@ -84,16 +97,6 @@ def _unfused_weight_norm(node: Node, results: Grads, grads: Grads) -> Grads:
     along = (grad * v).sum_to_size(g.shape) / norms
     mended = (g / norms * (grad - v * along / norms), along)
     return tuple(None if old is None else new for old, new in zip(results, mended, strict=True))
-
-
-def _check_recorded(graph: Graph, node: Node, results: Grads, grads: Grads) -> None:
-    """Autograd would silently leave out a Function that is marked ``once_differentiable``."""
-    if any(grad is not None and grad.requires_grad for grad in grads):
-        for result in (results[slot] for slot in graph.inputs[node]):
-            if result is not None and (
-                not result.requires_grad or nodes.name(result.grad_fn) == "Error"
-            ):
-                raise _refusal(node)
 
 
 def _unfused_attention(node: Node, results: Grads, grads: Grads) -> Grads:

@@ -15,6 +15,7 @@ from eachgrad.compat.backpack._recording import Call
 from eachgrad.compat.backpack._samples import at_output, common_count, jacobian_at, reached
 from eachgrad.curvature.jacobian import Jacobian, Pieces
 from eachgrad.curvature.pullback import pulled_back
+from eachgrad.curvature.twice import mending
 from eachgrad.errors import InvalidArgument
 from eachgrad.forms import Dense, Form, combine
 from eachgrad.graph.nodes import Edge
@@ -39,7 +40,8 @@ def _recorded(jacobian: Jacobian, cotangent: Tensor) -> Iterator[tuple[str, Form
     point, names = jacobian.point, sorted(reached([jacobian]))
     rows = torch.stack([point.layout.only(cotangent, n) for n in range(point.count)])
     targets = [jacobian.plan.targets[name] for name in names]
-    stacks = pulled_back([point.edge], [rows], targets, create_graph=True, batched=True)
+    with mending([jacobian.plan.graph]):
+        stacks = pulled_back([point.edge], [rows], targets, create_graph=True, batched=True)
     return zip(names, map(Dense, stacks), strict=True)
 
 

@@ -14,6 +14,5 @@ def hessian_vector_product(
     """Return ``H v`` for the scalar ``f``. ``grad_params`` may give its gradient, with a graph."""
     params = as_tuple(params)
     if grad_params is None:
-        # Only a gradient with a graph shows a backward function that drops it.
-        grad_params = L_op(f, params, torch.ones_like(f, requires_grad=True), detach=False)
+        grad_params = L_op(f, params, torch.ones_like(f), detach=False)
     return L_op(grad_params, params, v, detach=detach)  # The Hessian is its own transpose.

@@ -23,13 +23,20 @@ def L_op(
     ys: Tensors, xs: Tensors, ws: Tensors, retain_graph: bool = True, detach: bool = True
 ) -> tuple[Tensor, ...]:
     """Return ``Jᵀ ws`` for the Jacobian of ``ys`` by ``xs``: one tensor for each of ``xs``."""
+    return _product(ys, xs, ws, retain_graph, detach)
+
+
+def _product(
+    ys: Tensors, xs: Tensors, ws: Tensors, retain_graph: bool, detach: bool, linear: bool = False
+) -> tuple[Tensor, ...]:
+    """With ``linear``, the result will be differentiated by ``ws`` alone."""
     xs = as_tuple(xs)
     live = [(y, w) for y, w in zip(as_tuple(ys), as_tuple(ws), strict=True) if y.requires_grad]
     if not live:
         return tuple(map(torch.zeros_like, xs))
     outputs, cotangents = zip(*live, strict=True)
     graphs = (Graph(nodes.edge_of(y), list(map(nodes.edge_of, xs))) for y in outputs)
-    with mending(() if detach else graphs):
+    with mending(() if detach else graphs, linear=linear):
         return torch.autograd.grad(
             outputs, xs, cotangents, retain_graph, not detach, materialize_grads=True
         )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from eachgrad.compat.backpack.hessianfree.lop import L_op, Tensors, as_tuple
+from eachgrad.compat.backpack.hessianfree.lop import L_op, Tensors, _product, as_tuple
 
 __all__ = ["R_op", "jacobian_vector_product"]
 
@@ -14,7 +14,8 @@ def R_op(
     """Return ``J vs`` for the Jacobian of ``ys`` by ``xs``: one tensor for each of ``ys``."""
     outputs = as_tuple(ys)
     dummies = [torch.zeros_like(y, requires_grad=True) for y in outputs]
-    return L_op(L_op(outputs, xs, dummies, retain_graph, detach=False), dummies, vs, detach=detach)
+    transposed = _product(outputs, xs, dummies, retain_graph, detach=False, linear=detach)
+    return L_op(transposed, dummies, vs, detach=detach)
 
 
 def jacobian_vector_product(
