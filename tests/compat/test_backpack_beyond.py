@@ -327,17 +327,6 @@ def test_unfolding_follows_the_padding(mode, padding):
     close(module.weight.flatten(1) @ conv.unfold_input(module, x), module(x).flatten(2))
 
 
-def test_warns_of_what_the_quantities_leave_out():
-    model, x = extend(nn.Linear(3, 3)), torch.randn(4, 3)
-    with (
-        pytest.warns(UserWarning, match="outside the extended model"),
-        backpack(extensions.BatchGrad()),
-    ):
-        (model(x) @ model.weight).sum().backward()
-    with pytest.warns(UserWarning, match="outside any extended loss"), backpack(extensions.KFAC()):
-        (extend(nn.MSELoss())(outputs := model(x), x) + outputs.square().sum()).backward()
-
-
 MSE = nn.MSELoss
 
 

@@ -52,14 +52,16 @@ class SymmetricMatrix(ABC):
         with needs_extra("curvature"):
             from scipy.sparse.linalg import LinearOperator
 
-        def product(array: Any) -> Any:
-            if array.dtype.kind == "c":
-                return product(array.real) + 1j * product(array.imag)
-            return self.matvec(torch.from_numpy(array.flatten())).cpu().numpy()
-
         wide = any(parameter.dtype == torch.float64 for parameter in self._parameters.values())
         shape = (sum(self._sizes),) * 2
-        return LinearOperator(shape, product, product, dtype="float64" if wide else "float32")
+        return LinearOperator(
+            shape, self._times, self._times, dtype="float64" if wide else "float32"
+        )
+
+    def _times(self, array: Any) -> Any:
+        if array.dtype.kind == "c":
+            return self._times(array.real) + 1j * self._times(array.imag)
+        return self.matvec(torch.from_numpy(array.flatten())).cpu().numpy()
 
     def _matvec(self, parts: Sequence[Tensor]) -> list[Tensor]:
         parameters = self._parameters.values()

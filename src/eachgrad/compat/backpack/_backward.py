@@ -1,7 +1,6 @@
 """One backward pass in BackPACK's terms: its modules, their parameters, and where it meets them."""
 
-import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
@@ -10,14 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 
+from eachgrad.compat.backpack._penalties import refuse_penalties
 from eachgrad.compat.backpack._recording import CALLS, TOKEN, Call, Key
 from eachgrad.curvature.pullback import pulled_back
 from eachgrad.errors import InvalidArgument
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.walk import Graph
-
-_LAYER_LIKE = ("Mm", "Addmm", "Bmm", "Convolution")
 
 
 class Backward:
@@ -65,15 +63,15 @@ class Backward:
         """The trainable ones in this graph, with those of children that are never called."""
         return self._owned[module]
 
-    def _name(self, module: nn.Module) -> dict[str, Tensor]:
-        def own(part: nn.Module, path: str) -> Iterator[tuple[str, Tensor]]:
-            yield from part.named_parameters(path, recurse=False)
-            for name, child in part.named_children():
-                if child not in self._called:
-                    yield from own(child, f"{path}.{name}")
+    def _own(self, part: nn.Module, path: str) -> Iterator[tuple[str, Tensor]]:
+        yield from part.named_parameters(path, recurse=False)
+        for name, child in part.named_children():
+            if child not in self._called:
+                yield from self._own(child, f"{path}.{name}")
 
+    def _name(self, module: nn.Module) -> dict[str, Tensor]:
         found = {}
-        for name, parameter in own(module, type(module).__name__):
+        for name, parameter in self._own(module, type(module).__name__):
             if parameter.requires_grad and nodes.edge_of(parameter) in self._used:
                 label = f"{name} (parameter {len(self._names)})"
                 found[self._names.setdefault(parameter, label)] = parameter
@@ -89,8 +87,8 @@ class Backward:
                 hooks.enter_context(node.register_prehook(partial(_blocked, output)))
             return self.gradients_at(edges, self.create_graph)
 
-    def first_edges(self, stops: Callable[[Edge], object]) -> tuple[list[Edge], set[Node]]:
-        """Where each path from the roots first ``stops``, and the nodes on the way there."""
+    def first_edges(self, stops: Callable[[Edge], object]) -> list[Edge]:
+        """Where each path from the roots first ``stops``."""
         found: dict[Edge, None] = {}
         passed: set[Node] = set()
         waiting = list(self._edges)
@@ -101,7 +99,7 @@ class Backward:
             elif edge[0] is not None and edge[0] not in passed:
                 passed.add(edge[0])
                 waiting += edge[0].next_functions
-        return list(found), passed
+        return list(found)
 
     def layers_ending_at(self, edge: Edge) -> list[Call]:
         """The calls that give one value or more per sample there, innermost first."""
@@ -117,23 +115,10 @@ class Backward:
     @cached_property
     def outputs(self) -> list[Edge]:
         """The model's outputs: the last values that an extended module made before the loss."""
-        edges, above = self.first_edges(self.layers_ending_at)
-        self._warn_of_layers_among(above)
-        return edges
+        return self.first_edges(self.layers_ending_at)
 
-    def _warn_of_layers_among(self, above: Collection[Node]) -> None:
-        """Weight decay goes round the modules too, but nobody expects it in a sample's gradient."""
-        targets = [nodes.edge_of(parameter) for parameter in self.parameters.values()]
-        weights = {edge for root in self._edges for edge in Graph(root, targets).weights}
-        layers = (node for node in above if nodes.operation(node).startswith(_LAYER_LIKE))
-        in_loss = (c for c in self.calls if isinstance(c.module, _Loss) and self._owned[c.module])
-        if any(in_loss) or any(edge in weights for n in layers for edge in n.next_functions):
-            warnings.warn(
-                "The loss uses parameters outside the extended model, as a gradient penalty does. "
-                "That part is in .grad, but not in backpack's quantities. To include it, pass one "
-                "loss per sample to eachgrad.per_sample.",
-                stacklevel=2,
-            )
+    def check_terms(self) -> None:
+        refuse_penalties(self._edges, set(self.outputs), self.parameters)
 
 
 def _filled(root: Tensor, cotangent: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
 from eachgrad.compat.backpack._backward import Backward
-from eachgrad.compat.backpack._recording import Call, busy, state
+from eachgrad.compat.backpack._recording import Call, busy, sparing_retained_gradients, state
 from eachgrad.compat.backpack.custom_module.branching import Parallel, _Branch
 from eachgrad.compat.backpack.custom_module.reduce_tuple import ReduceTuple
 from eachgrad.compat.backpack.extensions.backprop_extension import BackpropExtension, Values
@@ -69,7 +69,9 @@ class backpack:
         create_graph = bool(given.get("create_graph"))
         backward = Backward(roots, cotangents, _listed(given.get("inputs")), create_graph)
         # First, so that a refusal leaves `.grad` and the graph as they were.
-        with exact_arithmetic(roots[0].device):
+        if self.exts and backward.parameters:
+            backward.check_terms()
+        with exact_arithmetic(roots[0].device), sparing_retained_gradients(backward.calls):
             values = [ext._run(backward) if backward.parameters else {} for ext in self.exts]
         closures = any(extension._needs_graph_afterwards for extension in self.exts)
         keeps_graph = create_graph if given.get("retain_graph") is None else given["retain_graph"]

@@ -1,6 +1,5 @@
 """The extended losses of a backward pass, from which every second-order quantity starts."""
 
-import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -102,7 +101,7 @@ def _find(backward: Backward) -> list[Loss]:
         return [call for call in scalars if not list(call.module.parameters())]
 
     for kind in (official, home_made):
-        edges, _ = backward.first_edges(lambda e, kind=kind: kind(e) or e in backward.outputs)  # type: ignore[misc]
+        edges = backward.first_edges(lambda e, kind=kind: kind(e) or e in backward.outputs)  # type: ignore[misc]
         if ends := [edge for edge in edges if kind(edge)]:
             break
     else:
@@ -111,10 +110,9 @@ def _find(backward: Backward) -> list[Loss]:
             "Compute it with a module such as extend(nn.CrossEntropyLoss())."
         )
     if len(ends) < len(edges):
-        warnings.warn(
-            "The model's outputs also enter the loss outside any extended loss module. That part "
-            f"is in .grad, but not in the curvature. {_ONE_MODULE}",
-            stacklevel=2,
+        raise InvalidArgument(
+            "The model's outputs also enter the loss outside any extended loss module, so the "
+            f"curvature would lack that part. {_ONE_MODULE}"
         )
     losses = []
     for edge, scale in zip(ends, _scales(backward, ends), strict=True):
@@ -134,11 +132,9 @@ def _scales(backward: Backward, ends: list[Edge]) -> list[Tensor]:
     """Each loss's factor in the total, which is the whole story only if it is a constant."""
     scales = backward.gradients_at(ends, create_graph=True)
     if any(bend.any() for bend in differentiated(scales, [1 + noise(s) for s in scales], ends)):
-        warnings.warn(
+        raise InvalidArgument(
             "The backward pass starts from a non-linear function of an extended loss, such as its "
-            "square root. That function's slope is in the curvature, but its own second "
-            f"derivative is not. {_ONE_MODULE}",
-            stacklevel=2,
+            f"square root, so the curvature would lack that function's own. {_ONE_MODULE}"
         )
     return [scale.detach() for scale in scales]
 

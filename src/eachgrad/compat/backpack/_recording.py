@@ -6,7 +6,8 @@ refer to no node and to no attached tensor: such a cycle could never be collecte
 
 import itertools
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -62,6 +63,7 @@ class Call:
     output_shapes: list[Shape]
     stamp: list[Any] | None  # For what may be a loss.
     held: list[Any]  # Detached: args, kwargs and the first output.
+    tensors: list[weakref.ref[Tensor]]  # Its inputs and outputs themselves.
 
     def values(self) -> list[Any]:
         if not self.held:
@@ -93,6 +95,20 @@ def memory_cleanup(module: nn.Module) -> None:
     """Drop ``input0``, ``input1``, ... and ``output`` from the module."""
     for name in vars(module).pop(_EXPOSED, (None, ()))[1]:
         vars(module).pop(name, None)
+
+
+@contextmanager
+def sparing_retained_gradients(calls: Iterable[Call]) -> Iterator[None]:
+    """``retain_grad`` adds every pass to an activation's ``.grad``, so undo those of this block."""
+    alive = (reference() for call in calls for reference in call.tensors)
+    before = [
+        (tensor, tensor.grad) for tensor in alive if tensor is not None and tensor.retains_grad
+    ]
+    try:
+        yield
+    finally:
+        for tensor, grad in before:
+            tensor.grad = grad
 
 
 def _detached(module: nn.Module, leaf: Any) -> Any:
@@ -162,6 +178,7 @@ def _after(module: nn.Module, args: Any, kwargs: Any, result: Any = None) -> Non
         [tuple(output.shape) for output in outputs],
         stamp(module, given) if isinstance(module, _Loss) or not outputs[0].dim() else None,
         tree_map(partial(_detached, module), [args, kwargs, outputs[0]]),
+        [weakref.ref(tensor) for tensor in given + outputs if tensor.grad_fn is not None],
     )
     for output in made:
         nodes.edge_of(output)[0].metadata.setdefault(CALLS, []).append(call)

@@ -23,13 +23,9 @@ class BatchGrad(FromGradients):
     def _compute(self, backward: Backward) -> tuple[Values, Arriving]:
         # One parameter at a time, because a hook may free each before the next is made.
         for name, form in gradients(backward).items():
-            like = form.tensors()[0]
-            size = (
-                len(like if self._subsampling is None else self._subsampling)
-                * prod(form.shape)
-                * like.itemsize
-            )
-            check_room(size, like.device, f"grad_batch of {name}", "Use subsampling.")
+            rows = form.count if self._subsampling is None else len(self._subsampling)
+            size, device = rows * prod(form.shape) * form.dtype.itemsize, form.tensors()[0].device
+            check_room(size, device, f"grad_batch of {name}", "Use subsampling.")
         return super()._compute(backward)
 
     def _quantity(self, form: Form) -> Tensor:

@@ -1,16 +1,24 @@
 """The base classes of second-order extensions."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from eachgrad.compat.backpack._backward import Backward
 from eachgrad.compat.backpack._losses import Loss
 from eachgrad.compat.backpack._pulls import SquareRoot
 from eachgrad.compat.backpack._samples import reached
-from eachgrad.compat.backpack.extensions.backprop_extension import Arriving, BackpropExtension
+from eachgrad.compat.backpack.extensions.backprop_extension import (
+    Arriving,
+    BackpropExtension,
+    Values,
+    ready,
+)
 from eachgrad.curvature.columns import check_count
+from eachgrad.errors import EachgradError
 
 __all__ = ["SecondOrderBackpropExtension"]
 
@@ -31,6 +39,13 @@ class SecondOrderBackpropExtension(BackpropExtension):
     def _sample(self, mc_samples: int) -> None:
         self._mc_samples = check_count("mc_samples", mc_samples)
 
+    def _run(self, backward: Backward) -> Values:
+        values = super()._run(backward)
+        if not backward.create_graph:
+            return values
+        parameters = list(backward.parameters.values())
+        return ready({name: _sealed(value(), parameters) for name, value in values.items()})
+
     def _roots(
         self, backward: Backward, losses: Sequence[Loss], every_column: bool = False
     ) -> tuple[list[SquareRoot], Arriving]:
@@ -40,6 +55,34 @@ class SecondOrderBackpropExtension(BackpropExtension):
         ]
         return roots, lambda call: torch.cat(
             [r.arriving[call] for r in roots if call in r.arriving]
+        )
+
+
+class _Sealed(torch.autograd.Function):
+    """A value that depends on the parameters, and says so when asked how."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, *parameters: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        raise EachgradError(
+            "A second-order quantity of backpack cannot be differentiated. Detach it, or use "
+            "hessianfree's products with detach=False."
+        )
+
+
+def _sealed(quantity: Any, parameters: Sequence[Tensor]) -> Any:
+    """Without a graph, a loss that used it would silently lack its gradient."""
+    if callable(quantity):
+        return lambda mat: _sealed(quantity(mat), parameters)
+    if not isinstance(quantity, (Tensor, list)):
+        return quantity
+    with torch.enable_grad():
+        return tree_map(
+            lambda value: value if value.requires_grad else _Sealed.apply(value, *parameters),
+            quantity,
         )
 
 
