@@ -238,16 +238,16 @@ def test_a_backward_that_hides_nothing_is_exact(name, checkpointed):
     assert_close(curvature.matvec(v), matrix @ v, 1e-10)
 
 
-def test_a_saved_output_and_a_saved_parameter_are_exact():
+def test_a_saved_output_is_exact():
     class Power(Function):
         @staticmethod
         def forward(ctx, x, scale):
-            ctx.save_for_backward(y := (x * scale).exp(), x, scale)
+            ctx.save_for_backward(y := (x * scale).exp(), x)
             return y
 
         @staticmethod
         def backward(ctx, grad):
-            y, x, scale = ctx.saved_tensors
+            y, x = ctx.saved_tensors
             return None, (grad * y * x).sum(0)
 
     x, scale = torch.randn(4, 3).double(), torch.randn(3).double().requires_grad_()

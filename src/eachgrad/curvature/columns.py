@@ -1,6 +1,7 @@
 """The cotangents whose gradients make a square root of the Gauss-Newton matrix."""
 
 from collections.abc import Iterator
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from eachgrad.curvature.point import Point
 from eachgrad.curvature.roots import Root
 from eachgrad.errors import InvalidArgument
+from eachgrad.forms.base import chunks
 
 
 def check_count(name: str, count: Any, least: int = 1) -> int:
@@ -30,14 +32,17 @@ class Signs:
         self._seed = int(torch.randint(2**62, (), generator=generator, device=device))
 
     def draws(self, like: Tensor, count: int) -> Iterator[Tensor]:
+        """``count`` tensors like ``like``, stacked a few at a time."""
         generator = torch.Generator(like.device).manual_seed(self._seed)
-        for _ in range(count):
-            yield like.new_empty(like.shape).bernoulli_(generator=generator).mul_(2).sub_(1)
+        for run in chunks(count, like.numel()):
+            stack = like.new_empty(run.stop - run.start, *like.shape)
+            yield stack.bernoulli_(0.5, generator=generator).mul_(2).sub_(1)
 
 
 class Columns:
     """The columns of ``root``, or ``mc_samples`` random mixtures of them, shaped as the outputs.
 
+    They come in stacks of a few, with one more dimension in front.
     Random signs have the mean of the usual sampled labels, and no heavy tail from rare classes.
     """
 
@@ -71,10 +76,11 @@ class Columns:
             return self._root.hessian_times(vector)
         rows = self._point.rows(vector)
         total = torch.zeros_like(rows)
-        for column in map(self._point.rows, self.every()[1]):
+        for column in map(self._point.rows, chain.from_iterable(self.every()[1])):
             total.addcmul_(column, (column * rows).sum(1, keepdim=True))
         return self._point.from_rows(total)
 
     def _picked(self, root: Root, indices: list[int]) -> Iterator[Tensor]:
-        for index in indices:
-            yield root.times(self._point.unit(index, self.like).reshape(self.like.shape))
+        for run in chunks(len(indices), self.like.numel()):
+            units = torch.stack([self._point.unit(index, self.like) for index in indices[run]])
+            yield root.times(units.view(-1, *self.like.shape))

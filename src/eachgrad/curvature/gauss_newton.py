@@ -1,6 +1,7 @@
 """The generalised Gauss-Newton matrix (Schraudolph 2002)."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, Literal
 
 import torch
@@ -13,7 +14,7 @@ from eachgrad.curvature.jacobian import Jacobian, Pieces
 from eachgrad.curvature.kronecker import APPROXIMATIONS, FULL_UP_TO, BlockSums
 from eachgrad.curvature.matrix import SymmetricMatrix
 from eachgrad.curvature.point import Point
-from eachgrad.curvature.sums import Squares, shown, stacked
+from eachgrad.curvature.sums import Squares, counted, stacked
 from eachgrad.errors import InvalidArgument
 from eachgrad.gradients import arguments
 from eachgrad.gradients.arguments import Parameters
@@ -34,11 +35,11 @@ class GGN(SymmetricMatrix):
     def diagonal(self, per_sample: bool = False) -> dict[str, Tensor]:
         """Return ``{name: diag G}`` in each parameter's shape, or each sample's term: [N, *shape].
 
-        It takes one backward pass per column of the square root.
+        Each column of the square root goes through the model, several at a time in a small one.
         """
         with exact_arithmetic(self._device):
             squares = Squares(self._parameters, self._jacobian.point.count, per_sample)
-            for pieces in self._passes(*self._columns.fewest()):
+            for _, pieces in self._passes(*self._columns.fewest()):
                 squares.add(pieces)
         return squares.totals
 
@@ -74,12 +75,13 @@ class GGN(SymmetricMatrix):
         ragged = any(layout.owners is not None for layout in layouts)
         with exact_arithmetic(self._device):
             sums = BlockSums(self._parameters, APPROXIMATIONS[approximation], full, ragged)
-            for pieces in self._passes(*self._columns.fewest()):
+            for _, pieces in self._passes(*self._columns.fewest()):
                 sums.add(pieces)
             return sums.blocks()
 
-    def _passes(self, total: int, columns: Iterable[Tensor]) -> Iterator[Pieces]:
-        yield from map(self._jacobian.pieces, shown(columns, total, "GGN", self._progress))
+    def _passes(self, total: int, stacks: Iterable[Tensor]) -> Iterator[tuple[int, Pieces]]:
+        passes = self._jacobian.passes(stacks)
+        return counted(passes, total) if self._progress else passes
 
     def _product(self, directions: Sequence[Tensor]) -> Sequence[Tensor]:
         jacobian = self._jacobian
@@ -88,7 +90,7 @@ class GGN(SymmetricMatrix):
         # Without J v, go column by column: G v = Σ g ⟨g, v⟩.
         by_name = dict(zip(self._parameters, directions, strict=True))
         totals = [torch.zeros_like(direction) for direction in directions]
-        for grads in map(jacobian.per_sample, self._columns.fewest()[1]):
+        for grads in map(jacobian.per_sample, chain.from_iterable(self._columns.fewest()[1])):
             for total, term in zip(totals, grads.sum(grads.dot(by_name)).values(), strict=True):
                 total += term
         return totals

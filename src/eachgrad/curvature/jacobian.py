@@ -1,6 +1,6 @@
 """The Jacobian of a point in the graph by the parameters."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from eachgrad.curvature.point import Point
 from eachgrad.curvature.pullback import conformed, pulled_back
+from eachgrad.curvature.stacks import Stack
+from eachgrad.curvature.together import columns_per_pass, stacks_of
 from eachgrad.curvature.trials import noise
 from eachgrad.curvature.twice import NoSecondDerivative, differentiated, recorded_backward
-from eachgrad.forms import Form
 from eachgrad.gradients import PerSampleGradients
 from eachgrad.gradients.backward import Pass
 from eachgrad.gradients.plan import Plan
@@ -20,7 +21,7 @@ from eachgrad.graph import hooks, nodes
 from eachgrad.graph.nodes import Edge
 from eachgrad.graph.walk import Graph
 
-Pieces: TypeAlias = Iterator[tuple[str, slice, Form]]
+Pieces: TypeAlias = Iterator[tuple[str, slice, Stack]]
 """Each parameter's per-sample gradients, whole or for one run of samples after another."""
 
 
@@ -42,7 +43,39 @@ class Jacobian:
         return Pass(self.plan, cotangent, retain_graph=True).gradients()
 
     def pieces(self, cotangent: Tensor) -> Pieces:
-        return self.per_sample(cotangent)._source.pieces()
+        pieces = self.per_sample(cotangent)._source.pieces()
+        return ((name, samples, Stack(form)) for name, samples, form in pieces)
+
+    def passes(
+        self, stacks: Iterable[Tensor], rows: slice | Tensor = slice(None)
+    ) -> Iterator[tuple[int, Pieces]]:
+        """For cotangents stacked as [columns, ...]: how many each pass takes, and its gradients."""
+        for number, stack in enumerate(stacks):
+            start = 0
+            while start < len(stack):
+                # The first goes alone, in the kind of pass that checks the hooks.
+                run = stack[start : start + (self._most_columns if number or start else 1)]
+                if (pieces := self._together(run, rows) if len(run) > 1 else None) is None:
+                    run, pieces = run[:1], self._alone(run[0], rows)
+                yield len(run), pieces
+                start += len(run)
+
+    @cached_property
+    def _most_columns(self) -> int:
+        return columns_per_pass(self.plan)
+
+    def _together(self, cotangents: Tensor, rows: slice | Tensor) -> Pieces | None:
+        conforming = cotangents.to(self.plan.root).reshape(-1, *self.point.shape)
+        if (stacks := stacks_of(self.plan, conforming)) is None:
+            self._most_columns = 1
+            return None
+        return ((name, slice(None), stack.select(rows)) for name, stack in stacks.items())
+
+    def _alone(self, cotangent: Tensor, rows: slice | Tensor) -> Pieces:
+        if isinstance(rows, slice):
+            return self.pieces(cotangent)
+        forms = self.per_sample(cotangent)._source.whole_forms()
+        return ((name, slice(None), Stack(form.select(rows))) for name, form in forms)
 
     def backward(self, cotangent: Tensor) -> list[Tensor]:
         """``Jᵀ cotangent``, in the parameters' order."""

@@ -1,4 +1,4 @@
-"""Adding up each parameter's block, one column of the square root after another."""
+"""Adding up each parameter's block, one pass of the square root's columns after another."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -131,8 +131,9 @@ class BlockSums:
 
     def add(self, pieces: Pieces) -> None:
         layers = []
-        for name, _, form in pieces:
-            if (layer := self._layer(form)) is not None:
+        for name, _, stack in pieces:
+            # Several columns never come first, when the inputs are read.
+            if (layer := self._layer(stack.folded_gradients())) is not None:
                 layers.append((name, layer))
                 if name not in self._blocks:
                     groups, rows, columns = matrix_shape(layer.uses[0])
@@ -142,10 +143,11 @@ class BlockSums:
                 self._blocks[name] = self._zeros(name, name in self._full)
             total = self._blocks[name].factors[0]
             if name not in self._full:
-                total += form.sum_of_squares().flatten()
+                for form in stack.folded():
+                    total += form.sum_of_squares().flatten()
                 continue
-            for _, grads in form.dense_chunks():
-                rows_of_samples = flat(grads).to(total)
+            for _, _, grads in stack.dense_chunks():
+                rows_of_samples = flat(grads.flatten(0, 1)).to(total)
                 total.addmm_(rows_of_samples.T, rows_of_samples)
         for name, layer in layers:  # Last, once it is known that all their factors fit.
             self._add_layer(name, layer)

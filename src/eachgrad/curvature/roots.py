@@ -14,7 +14,7 @@ from torch import Tensor
 class Root(ABC):
     @abstractmethod
     def times(self, coefficients: Tensor) -> Tensor:
-        """``S coefficients``."""
+        """``S coefficients``, for a stack of them on one more dimension in front."""
 
     @abstractmethod
     def hessian_times(self, vector: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class Softmax(Root):
 
     def times(self, coefficients: Tensor) -> Tensor:
         scaled = self._sizes * coefficients
-        return scaled - self._probabilities * scaled.sum(1, keepdim=True)
+        return scaled - self._probabilities * scaled.sum(2, keepdim=True)
 
     def hessian_times(self, vector: Tensor) -> Tensor:
         mean = (self._probabilities * vector).sum(1, keepdim=True)
@@ -85,8 +85,8 @@ class _TriangularSoftmax(Softmax):
 
     def times(self, coefficients: Tensor) -> Tensor:
         column = self._sizes * coefficients
-        earlier = (self._slopes * coefficients).cumsum(1)[:, :-1]
-        column[:, 1:] -= self._probabilities[:, 1:] * earlier
+        earlier = (self._slopes * coefficients).cumsum(2)[:, :, :-1]
+        column[:, :, 1:] -= self._probabilities[:, 1:] * earlier
         return column
 
 
@@ -98,7 +98,9 @@ class Blocks(Root):
         self._dims, self._shape = tuple(dims), tuple(shape)
 
     def times(self, coefficients: Tensor) -> Tensor:
-        return self._restored(self._factors @ blocked(coefficients, self._dims)[..., None])
+        dims = tuple(dim + 1 for dim in self._dims)
+        columns = self._factors @ blocked(coefficients, dims).movedim(0, -1)
+        return unblocked(columns.movedim(-1, 0), dims, coefficients.shape)
 
     def hessian_times(self, vector: Tensor) -> Tensor:
         coefficients = self._factors.mT @ blocked(vector, self._dims)[..., None]

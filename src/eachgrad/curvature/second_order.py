@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from math import prod
 
 import torch
@@ -92,7 +93,7 @@ class Hessian(SymmetricMatrix):
         draws = Signs(generator).draws(
             next(iter(totals.values())).new_empty(sum(self._sizes)), probes
         )
-        for signs in shown(draws, probes, "Hutchinson", self._progress):
+        for signs in shown(chain.from_iterable(draws), probes, "Hutchinson", self._progress):
             parts = signs.split(self._sizes)
             for total, part, product in zip(
                 totals.values(), parts, self._matvec(parts), strict=True

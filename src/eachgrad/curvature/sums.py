@@ -1,6 +1,6 @@
-"""What the columns of a square root add up to. Each takes one column's gradients at a time."""
+"""What the columns of a square root add up to. Each takes one pass's gradients at a time."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from torch import Tensor
@@ -8,12 +8,20 @@ from tqdm import tqdm
 
 from eachgrad.curvature.jacobian import Pieces
 from eachgrad.curvature.memory import zeros_for
+from eachgrad.curvature.stacks import Stack
 
 Item = TypeVar("Item")
 
 
 def shown(items: Iterable[Item], total: int, title: str, progress: bool) -> Iterable[Item]:
     return tqdm(items, title, total, unit="pass") if progress else items
+
+
+def counted(passes: Iterable[tuple[int, Pieces]], total: int) -> Iterator[tuple[int, Pieces]]:
+    with tqdm(desc="GGN", total=total, unit="column") as bar:
+        for columns, pieces in passes:
+            yield columns, pieces
+            bar.update(columns)
 
 
 class Squares:
@@ -25,22 +33,28 @@ class Squares:
         self.totals = zeros_for(parameters, *leading, what="The diagonal")
 
     def add(self, pieces: Pieces, sign: int = 1) -> None:
-        for name, samples, form in pieces:
+        for name, samples, stack in pieces:
+            pooled, total = stack.pooled(), self.totals[name]
+            stack = stack if pooled is None else Stack(pooled)
             if not self._per_sample:
-                self.totals[name].add_(form.sum_of_squares(), alpha=sign)
+                for form in stack.folded():
+                    total.add_(form.sum_of_squares(), alpha=sign)
                 continue
-            for run, grads in form.dense_chunks():
-                self.totals[name][samples][run].addcmul_(grads, grads, value=sign)
+            for _, run, grads in stack.dense_chunks():
+                for column in grads:
+                    total[samples][run].addcmul_(column, column, value=sign)
 
 
 def stacked(
-    parameters: Mapping[str, Tensor], columns: Iterable[Pieces], total: int, count: int
+    parameters: Mapping[str, Tensor], passes: Iterable[tuple[int, Pieces]], total: int, count: int
 ) -> dict[str, Tensor]:
     """The square root itself: ``{name: [total, count, *shape]}``."""
     what = f"The square root, with {total:,} columns for each of {count:,} samples,"
     roots = zeros_for(parameters, total, count, what=what, remedy="Sample a few with mc_samples.")
-    for column, pieces in enumerate(columns):
-        for name, samples, form in pieces:
-            for run, grads in form.dense_chunks():
-                roots[name][column, samples][run] = grads
+    done = 0
+    for taken, pieces in passes:
+        for name, samples, stack in pieces:
+            for columns, run, grads in stack.dense_chunks():
+                roots[name][done:][columns, samples][:, run] = grads
+        done += taken
     return roots

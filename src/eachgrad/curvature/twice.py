@@ -83,7 +83,8 @@ def mending(graphs: Iterable[Graph], *, linear: bool = False) -> Iterator[None]:
             elif _is_fused_attention(node) and linear:
                 hooks.enter_context(node.register_hook(partial(_unfused_attention, node)))
             elif nodes.is_custom(node) and used and not _is_compiled(node):
-                if reason := hidden_from_autograd(node, used, linear=linear):
+                reason = hidden_from_autograd(node, used, linear=linear)
+                if reason is not None:
                     raise _refusal(node, reason)
         yield
 

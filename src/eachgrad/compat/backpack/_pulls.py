@@ -15,6 +15,7 @@ from eachgrad.compat.backpack._recording import Call
 from eachgrad.compat.backpack._samples import at_output, common_count, jacobian_at, reached
 from eachgrad.curvature.jacobian import Jacobian, Pieces
 from eachgrad.curvature.pullback import pulled_back
+from eachgrad.curvature.stacks import Stack
 from eachgrad.curvature.twice import mending
 from eachgrad.errors import InvalidArgument
 from eachgrad.forms import Dense, Form, combine
@@ -115,12 +116,12 @@ class SquareRoot:
         custom = extension._custom_calls(backward)
         if loss.call in custom:
             own = extension._backpropagate(backward, loss.call, None)
-            self.total, self._columns = len(own), iter(self._all_rows(own, loss.call, None))
+            self.total, self._columns = len(own), iter([self._all_rows(own, loss.call, None)])
         else:
             columns = loss.columns(mc_samples)
             self.total, self._columns = columns.every() if every_column else columns.fewest()
         if custom := [call for call in custom if call.finished < loss.call.started]:
-            self._seeds.append(_Seed(loss.jacobian, torch.stack(list(self._columns))))
+            self._seeds.append(_Seed(loss.jacobian, torch.cat(list(self._columns))))
         for call in custom:
             self._pass(call)
 
@@ -128,15 +129,16 @@ class SquareRoot:
     def is_altered(self) -> bool:
         return len(self._seeds) > 1
 
-    def passes(self) -> Iterator[Pieces]:
-        """Each column's gradients, for the chosen samples. It can be read once."""
-        if not self._seeds and isinstance(self._rows, slice):
-            yield from map(self._loss.jacobian.pieces, self._columns)
+    def passes(self) -> Iterator[tuple[int, Pieces]]:
+        """How many columns each pass takes, and their gradients for the chosen samples. Once."""
+        if not self.is_altered:
+            stacks = [seed.columns for seed in self._seeds] or self._columns
+            yield from self._loss.jacobian.passes(stacks, self._rows)
             return
-        jacobians = [seed.jacobian for seed in self._seeds] or [self._loss.jacobian]
-        for columns in zip(*[seed.columns for seed in self._seeds] or [self._columns], strict=True):
+        jacobians = [seed.jacobian for seed in self._seeds]
+        for columns in zip(*(seed.columns for seed in self._seeds), strict=True):
             forms = _added(part for pull in map(_whole, jacobians, columns) for part in pull)
-            yield ((name, slice(None), form.select(self._rows)) for name, form in forms.items())
+            yield 1, ((n, slice(None), Stack(f.select(self._rows))) for n, f in forms.items())
 
     def _pulled(self, sources: Sequence[Edge], columns: Sequence[Tensor], edge: Edge) -> Tensor:
         return pulled_back(sources, columns, [edge], batched=True)[0]

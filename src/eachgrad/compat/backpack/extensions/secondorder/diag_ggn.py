@@ -31,7 +31,7 @@ class DiagGGN(SecondOrderBackpropExtension):
         squares = Squares(parameters_below(backward, losses), count, self._per_sample)
         roots, arriving = self._roots(backward, losses)
         for root in roots:
-            for pieces in root.passes():
+            for _, pieces in root.passes():
                 squares.add(pieces)
         return ready(squares.totals), arriving
 
@@ -50,7 +50,7 @@ class DiagGGNExact(DiagGGN):
 
 
 class DiagGGNMC(DiagGGN):
-    """Sets ``diag_ggn_mc``, an unbiased estimate from ``mc_samples`` passes."""
+    """Sets ``diag_ggn_mc``, an unbiased estimate from ``mc_samples`` columns."""
 
     def __init__(self, mc_samples: int = 1) -> None:
         super().__init__("diag_ggn_mc")
@@ -65,7 +65,7 @@ class BatchDiagGGNExact(BatchDiagGGN):
 
 
 class BatchDiagGGNMC(BatchDiagGGN):
-    """Sets ``diag_ggn_mc_batch``, an unbiased estimate from ``mc_samples`` passes."""
+    """Sets ``diag_ggn_mc_batch``, an unbiased estimate from ``mc_samples`` columns."""
 
     def __init__(self, mc_samples: int = 1) -> None:
         super().__init__("diag_ggn_mc_batch")

@@ -22,7 +22,7 @@ class SqrtGGN(SecondOrderBackpropExtension):
         losses = losses_of(backward, by_sample=True)
         count = common_count([loss.jacobian for loss in losses])
         roots, arriving = self._roots(backward, losses, every_column=True)
-        passes = (pieces for root in roots for pieces in root.passes())
+        passes = (one for root in roots for one in root.passes())
         rows = count if self._subsampling is None else len(self._subsampling)
         total = sum(root.total for root in roots)
         return ready(stacked(parameters_below(backward, losses), passes, total, rows)), arriving

@@ -103,7 +103,7 @@ class HBP(SecondOrderBackpropExtension):
                     "Kronecker factors need. Correct it, or leave it out."
                 )
             sums = self._sums(backward, losses)
-            for pieces in root.passes():
+            for _, pieces in root.passes():
                 sums.add(pieces)
             parts.append(sums.blocks())
         blocks = {name: reduce(add, (part[name] for part in parts)) for name in parts[0]}

@@ -1,0 +1,106 @@
+"""Several cotangents through one pass, for graphs so small that a pass is mostly overhead."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from math import prod
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from eachgrad.curvature.pullback import for_each_row, vmap
+from eachgrad.curvature.stacks import Stack
+from eachgrad.forms import Form, base
+from eachgrad.gradients.backward import Pass
+from eachgrad.gradients.plan import Plan
+from eachgrad.graph import nodes
+from eachgrad.graph.nodes import Edge, Node
+from eachgrad.graph.passes import visit_gradients
+
+Gradients: TypeAlias = Mapping[Edge, Tensor]
+
+
+def columns_per_pass(plan: Plan) -> int:
+    """As many as keep the gradients of a pass within one chunk."""
+    graph, layouts = plan.graph, plan.ownership.layouts
+    if (
+        plan.pulled  # The generic path forms dense gradients, which leave nothing to share.
+        or not plan.sites
+        or any(layout.owners is not None for layout in layouts.values())
+        or any(nodes.metadata(edge).dtype == torch.float16 for edge in layouts)  # See `Pass`.
+        or any(nodes.is_custom(node) or _is_checkpointed(node) for node in graph.order)
+    ):
+        return 1
+    return max(base.CHUNK_VALUES // sum(prod(graph.shapes[edge]) for edge in layouts), 1)
+
+
+def stacks_of(plan: Plan, cotangents: Tensor) -> dict[str, Stack] | None:
+    """Each parameter's gradients for [columns, *shape], or None if a rule cannot be batched."""
+    arrived = _at_sites(plan, cotangents)
+    forms: dict[str, Form] = {}
+    held: dict[int, Tensor] = {}
+
+    def tensors_of_forms(*grads: Tensor) -> tuple[Tensor, ...]:
+        given = _Given(plan, dict(zip(arrived, grads, strict=True)))
+        forms.update(given.gradients()._source.forms)
+        held.update((id(tensor), tensor) for form in forms.values() for tensor in form.tensors())
+        return tuple(held.values())
+
+    try:
+        results = vmap(tensors_of_forms)(*arrived.values())
+    except (RuntimeError, ValueError):
+        return None  # A real fault will raise again.
+    stacked = dict(zip(held, results, strict=True))
+    return {name: Stack.of(form.map(lambda t: stacked[id(t)])) for name, form in forms.items()}
+
+
+class _Given(Pass):
+    """The rules of a pass whose gradients are known."""
+
+    def __init__(self, plan: Plan, arrived: Gradients) -> None:
+        self._arrived = arrived
+        super().__init__(plan, plan.root, retain_graph=True)
+
+    def _run(self, *_: Any, **__: Any) -> None:
+        for node in self.plan.sites:
+            self._visit(node, _at(node, self._arrived))
+
+
+def _at(node: Node, grads: Gradients) -> list[Tensor | None]:
+    return [grads.get((node, output)) for output in range(nodes.output_count(node))]
+
+
+def _at_sites(plan: Plan, cotangents: Tensor) -> Gradients:
+    """Each node is called on the stack just before an ordinary pass reaches it.
+
+    It then skips the weight gradients, as that pass does, and no user's hook sees a stack.
+    """
+    graph, waiting, found = plan.graph, {plan.graph.root: cotangents}, dict[Edge, Tensor]()
+
+    def visit(node: Node, _: Sequence[Tensor | None]) -> None:
+        own = {edge: waiting.pop(edge) for edge in graph.edges(node) if edge in waiting}
+        if node in plan.sites:
+            found.update(own)
+        below = {k: e for k, e in graph.inputs[node].items() if e[0] not in plan.ownership.shared}
+
+        def product(*grads: Tensor) -> list[Tensor]:
+            results = nodes.call(node, _at(node, dict(zip(own, grads, strict=True))))
+            return [nodes.zeros(e) if (g := results[k]) is None else g for k, e in below.items()]
+
+        if own and below:
+            stacks = for_each_row(product, list(own.values()))
+            for edge, stack in zip(below.values(), stacks, strict=True):
+                waiting[edge] = waiting[edge] + stack if edge in waiting else stack
+
+    visit_gradients(cotangents[0], graph, plan.running | set(plan.sites), visit, retain_graph=True)
+    return found
+
+
+def _is_checkpointed(node: Node) -> bool:
+    """Calling such a node would compute its whole region again."""
+    return any(nodes.is_packed(node, name) for name in _saved_tensors(type(node)))
+
+
+@cache
+def _saved_tensors(kind: type) -> list[str]:
+    return [name for name in ("self", "input", "result", "mat1") if hasattr(kind, f"_raw_saved_{name}")]
