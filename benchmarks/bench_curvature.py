@@ -8,6 +8,7 @@ import copy
 import warnings
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from types import ModuleType
 
 import backpack as real
@@ -17,7 +18,7 @@ from torch import nn
 import eachgrad as eg
 from benchmarks import workloads
 from benchmarks.timing import interleaved
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Workload, class_losses
 from eachgrad.compat import backpack as drop_in
 
 PROBLEMS = {
@@ -44,14 +45,18 @@ def native(work: Workload, criterion: nn.Module, mc_samples: int | None, method:
     getattr(eg.ggn(outputs, work.targets, criterion, work.model, mc_samples=mc_samples), method)()
 
 
-def through(api: ModuleType, work: Workload, criterion: nn.Module, name: str) -> Callable[[], None]:
+def through(
+    api: ModuleType, work: Workload, criterion: nn.Module, name: str, **options: int
+) -> Callable[[], None]:
     work, criterion = copy.deepcopy((work, criterion))
     api.extend(work.model)
     api.extend(criterion)
 
     def run() -> None:
-        with api.backpack(getattr(api.extensions, name)()):
-            plain(work, criterion)
+        work.model.zero_grad()
+        loss = criterion(work.model(work.inputs), work.targets)
+        with api.backpack(getattr(api.extensions, name)(**options)):
+            loss.backward()
 
     return run
 
@@ -75,19 +80,35 @@ def compare(problem: str, quantity: str, rounds: int) -> str:
     return "  ".join([*(f"{k} {ratio}" for k, ratio in ratios.items()), f"plain {seconds:.3f} s"])
 
 
+def many_samples(name: str, batch: int, mc_samples: int, rounds: int) -> str:
+    """The drop-in's time over BackPACK's, on a model so small that overhead counts."""
+    model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+    work = Workload(model, torch.randn(batch, 784), torch.randint(10, (batch,)), class_losses)
+    contenders = {
+        label: through(api, work, nn.CrossEntropyLoss(), name, mc_samples=mc_samples)
+        for label, api in (("BackPACK", real), ("drop-in", drop_in))
+    }
+    ratios = interleaved(contenders, rounds * (5 if mc_samples < 100 else 1))
+    return f"drop-in {ratios['drop-in']}  BackPACK {1000 * ratios['BackPACK'].seconds:.1f} ms"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=PROBLEMS)
+    parser.add_argument("--only", choices=[*PROBLEMS, "samples"])
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Full backward hook")
     torch.manual_seed(0)
     print(f"Time over a plain pass on {torch.get_num_threads()} threads: median (quartiles)")
-    for problem in [options.only] if options.only else PROBLEMS:
-        for quantity in QUANTITIES:
-            print(
-                f"{problem:12}{quantity:22}{compare(problem, quantity, options.rounds)}", flush=True
-            )
+    for problem, quantity in product(PROBLEMS, QUANTITIES):
+        if options.only in (None, problem):
+            result = compare(problem, quantity, options.rounds)
+            print(f"{problem:12}{quantity:22}{result}", flush=True)
+    if options.only in (None, "samples"):
+        print("Time over BackPACK's, on a 784-128-10 MLP")
+        for name, batch, mc_samples in product(["DiagGGNMC", "KFAC"], [32, 128, 256], [32, 1000]):
+            result = many_samples(name, batch, mc_samples, options.rounds)
+            print(f"{name:12}batch {batch:<5}{mc_samples:>5} samples  {result}", flush=True)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def assert_freed(step):
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("name", [name for name in extensions.__all__ if name != "HBP"])
 def test_the_drop_in(name, create_graph, no_collector):
-    extension = getattr(extensions, name)(*[3] * name.endswith(("MC", "KFAC")))
+    extension = getattr(extensions, name)(*[5] * name.endswith(("MC", "KFAC")))
 
     def step(model, outputs, labels):
         loss = extend(nn.CrossEntropyLoss())(outputs, labels)

@@ -18,8 +18,10 @@ from tests.zoo import CASES, MIXING, trainable
 
 @pytest.fixture
 def passes(monkeypatch):
-    made, real = [], jacobian.Pass
-    monkeypatch.setattr(jacobian, "Pass", lambda *a, **k: made.append(1) or real(*a, **k))
+    """How many columns each pass took."""
+    made, alone, together = [], jacobian.Pass, jacobian.stacks_of
+    monkeypatch.setattr(jacobian, "Pass", lambda *a, **k: made.append(1) or alone(*a, **k))
+    monkeypatch.setattr(jacobian, "stacks_of", lambda p, c: made.append(len(c)) or together(p, c))
     return made
 
 
@@ -126,7 +128,7 @@ def test_products_through_fused_attention_take_no_pass_per_output(options, passe
 def test_the_diagonal_skips_the_last_class_and_ignored_tokens(passes):
     model, labels = nn.Conv1d(2, 4, 1), torch.tensor([[0, 1, -100], [2, -100, -100]])
     eg.ggn(model(torch.randn(2, 2, 3)), labels, F.cross_entropy, model).diagonal()
-    assert len(passes) == 3 * 2
+    assert sum(passes) == 3 * 2
 
 
 @pytest.mark.parametrize("name", ["mlp", "conv1d_grouped", "tied_embedding"])
@@ -140,21 +142,65 @@ def test_monte_carlo_converges(name):
     assert many < min(0.07, few / 3)
 
 
+def test_monte_carlo_samples_share_a_pass(passes):
+    model, labels = nn.Sequential(nn.Linear(5, 8), nn.ReLU(), nn.Linear(8, 40)), torch.arange(6)
+    for count in (32, 1000):
+        eg.ggn(
+            model(torch.randn(6, 5)), labels, F.cross_entropy, model, mc_samples=count
+        ).kronecker()
+    assert passes == [32, 39]
+
+
+@pytest.mark.filterwarnings("error", "ignore:Using padding='same'")
+@pytest.mark.parametrize("name", CASES)
+def test_columns_together_give_what_they_give_alone(name, monkeypatch):
+    case = CASES[name]()
+    arguments, found = (*few_logits(case), case.model), []
+    for _ in ("together", "alone"):
+        curvature = eg.ggn(*arguments, mc_samples=3, generator=torch.Generator().manual_seed(0))
+        found.append([block.factors for block in curvature.kronecker(full_up_to=20).values()])
+        monkeypatch.setattr(jacobian, "columns_per_pass", lambda plan: 1)
+    torch.testing.assert_close(*found, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e25])
+def test_squares_of_several_columns_neither_overflow_nor_underflow(size):
+    model, x = nn.Linear(3, 4, bias=False), size * torch.randn(5, 3)
+    found = eg.ggn(model(x) / size, torch.zeros(5, 4), F.mse_loss, model).diagonal()["weight"]
+    assert_close(found, ((x.double() / size).square().sum(0) / 10).expand(4, 3), 1e-5)
+
+
+def test_no_hook_sees_several_columns_and_one_that_changes_them_is_refused():
+    model, seen = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 5)), []
+    hidden = model[0](torch.randn(2, 3))
+    hidden.register_hook(lambda grad: seen.append(grad.tolist()))
+    curvature = eg.ggn(model[1](hidden), torch.zeros(2, 5), F.mse_loss, model)
+    curvature.diagonal()
+    assert torch.tensor(seen).shape[1:] == (2, 4)
+    hidden.register_hook(torch.neg)
+    with pytest.raises(eg.EachgradError, match="hook changes"):
+        curvature.diagonal()
+
+
+@pytest.mark.parametrize("count", [2, 11, 300])
 @pytest.mark.parametrize("name", ["mlp", "embedding_bag"])
-def test_every_method_describes_one_random_matrix(name):
+def test_every_method_describes_one_random_matrix(name, count):
     arguments = problem(CASES[name]())
     state = torch.get_rng_state()
     first, second, other = (
-        eg.ggn(*arguments, mc_samples=2, generator=torch.Generator().manual_seed(seed))
+        eg.ggn(*arguments, mc_samples=count, generator=torch.Generator().manual_seed(seed))
         for seed in (1, 1, 2)
     )
     root = joined(first.sqrt(), 2)
     assert torch.equal(torch.get_rng_state(), state)
-    assert root.shape[:2] == (2, 5)
+    assert root.shape[:2] == (count, 5)
     assert not torch.equal(joined(other.sqrt(), 2), root)
     rows, v = root.flatten(0, 1), torch.randn(root.shape[2]).double()
     assert_close(joined(second.diagonal()), rows.square().sum(0), 1e-12)
+    assert_close(joined(second.diagonal(per_sample=True), 1), root.square().sum(0), 1e-12)
     assert_close(first.matvec(v), rows.T @ (rows @ v), 1e-12)
+    bias = first.sqrt()[key := list(arguments[3].state_dict())[-1]].flatten(0, 1).flatten(1)
+    assert_close(second.kronecker()[key].dense(), bias.T @ bias, 1e-12)
 
 
 def test_scipy_solves_and_finds_eigenvalues():

@@ -1,7 +1,8 @@
 """The cotangents whose gradients make a square root of the Gauss-Newton matrix."""
 
 from collections.abc import Iterator
-from itertools import chain
+from functools import cache, reduce
+from itertools import chain, product
 from numbers import Integral
 from typing import Any
 
@@ -13,11 +14,20 @@ from eachgrad.curvature.roots import Root
 from eachgrad.errors import InvalidArgument
 from eachgrad.forms.base import chunks
 
+_DRAWS_PER_COLUMN = 2  # From this many on, their second moment is all but never singular.
+_MOST_VALUES = 2**26  # In those moments, for all samples.
+
 
 def check_count(name: str, count: Any, least: int = 1) -> int:
     if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < least:
         raise InvalidArgument(f"{name} is {count!r}. Give a whole number, {least} or more.")
     return int(count)
+
+
+@cache
+def _signs_of_bytes() -> Tensor:
+    """[256, 8]"""
+    return torch.tensor(list(product((-1.0, 1.0), repeat=8)), device="cpu")
 
 
 class Signs:
@@ -34,9 +44,13 @@ class Signs:
     def draws(self, like: Tensor, count: int) -> Iterator[Tensor]:
         """``count`` tensors like ``like``, stacked a few at a time."""
         generator = torch.Generator(like.device).manual_seed(self._seed)
+        signs_of_bytes = _signs_of_bytes().to(like)
         for run in chunks(count, like.numel()):
-            stack = like.new_empty(run.stop - run.start, *like.shape)
-            yield stack.bernoulli_(0.5, generator=generator).mul_(2).sub_(1)
+            size = (run.stop - run.start) * like.numel()
+            words = like.new_empty(-(-size // 64), dtype=torch.int64)
+            words.random_(-(2**63), None, generator=generator)  # Each bit is a sign.
+            signs = signs_of_bytes.index_select(0, words.view(torch.uint8).int())
+            yield signs.view(-1)[:size].view(-1, *like.shape)
 
 
 class Columns:
@@ -63,11 +77,25 @@ class Columns:
         return self._point.width, self._picked(self._root, list(range(self._point.width)))
 
     def fewest(self) -> tuple[int, Iterator[Tensor]]:
-        """The same for another root of the matrix, without the columns that are zero."""
-        if self._signs is not None:
+        """The same for another root of the matrix, with as few columns as there is a way to."""
+        if self._signs is not None and not self._is_oversampled:
             return self.every()
         used = self._point.rows(self._slim.sizes() != 0).any(0).nonzero().flatten().tolist() or [0]
-        return len(used), self._picked(self._slim, used)
+        if self._signs is None:
+            return len(used), self._picked(self._slim, used)
+        # A sample's estimate depends on its signs z through Σ z zᵀ alone. So do that one's roots.
+        stacks = self._signs.draws(self.like, self._count)
+        rows = (self._point.rows_of_each(stack).transpose(0, 1) for stack in stacks)
+        moments = reduce(Tensor.add_, (signs.mT @ signs for signs in rows))
+        factors, failures = torch.linalg.cholesky_ex(moments[:, used][:, :, used] / self._count)
+        return self.every() if failures.any() else (len(used), self._mixed(factors, used))
+
+    @property
+    def _is_oversampled(self) -> bool:
+        width = self._point.width
+        return (
+            self._count >= _DRAWS_PER_COLUMN * width and width * self.like.numel() <= _MOST_VALUES
+        )
 
     def outer_times(self, vector: Tensor) -> Tensor:
         """``Σ column ⟨column, vector⟩``, sample by sample."""
@@ -79,6 +107,12 @@ class Columns:
         for column in map(self._point.rows, chain.from_iterable(self.every()[1])):
             total.addcmul_(column, (column * rows).sum(1, keepdim=True))
         return self._point.from_rows(total)
+
+    def _mixed(self, factors: Tensor, used: list[int]) -> Iterator[Tensor]:
+        for run in chunks(len(used), self.like.numel()):
+            rows = factors.new_zeros(run.stop - run.start, self._point.count, self._point.width)
+            rows[:, :, used] = factors[:, :, run].movedim(2, 0)
+            yield self._slim.times(self._point.from_rows_of_each(rows).view(-1, *self.like.shape))
 
     def _picked(self, root: Root, indices: list[int]) -> Iterator[Tensor]:
         for run in chunks(len(indices), self.like.numel()):

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from math import prod
 from typing import Any, NoReturn, TypeAlias
 
@@ -68,14 +68,19 @@ def _recognised(criterion: Any) -> tuple[Callable[..., Tensor] | None, Options]:
         function, options = criterion.func, criterion.keywords
     elif (method := getattr(criterion, "__func__", None)) in _FUNCTIONS:
         function, module = _FUNCTIONS[method], criterion.__self__
-        names = inspect.signature(function).parameters
+        names = _parameters(function)
         options = {name: getattr(module, name) for name in names if hasattr(module, name)}
     if not any(function is known for known in _FUNCTIONS.values()):
         return None, {}
-    usual = inspect.signature(function).parameters.keys() - {"size_average", "reduce"}
+    usual = _parameters(function) - {"size_average", "reduce"}
     if not usual >= options.keys() or (function is F.mse_loss and "weight" in options):
         return None, {}
     return function, options
+
+
+@cache
+def _parameters(function: Callable[..., Tensor]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
 
 
 def _hooks_change_the_loss(criterion: Criterion, outputs: Tensor, targets: Tensor) -> bool:

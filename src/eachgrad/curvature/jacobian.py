@@ -50,15 +50,13 @@ class Jacobian:
         self, stacks: Iterable[Tensor], rows: slice | Tensor = slice(None)
     ) -> Iterator[tuple[int, Pieces]]:
         """For cotangents stacked as [columns, ...]: how many each pass takes, and its gradients."""
-        for number, stack in enumerate(stacks):
-            start = 0
-            while start < len(stack):
-                # The first goes alone, in the kind of pass that checks the hooks.
-                run = stack[start : start + (self._most_columns if number or start else 1)]
+        for stack in stacks:
+            while len(stack):
+                run = stack[: self._most_columns if len(stack) > 1 else 1]
                 if (pieces := self._together(run, rows) if len(run) > 1 else None) is None:
                     run, pieces = run[:1], self._alone(run[0], rows)
                 yield len(run), pieces
-                start += len(run)
+                stack = stack[len(run) :]
 
     @cached_property
     def _most_columns(self) -> int:
@@ -69,7 +67,9 @@ class Jacobian:
         if (stacks := stacks_of(self.plan, conforming)) is None:
             self._most_columns = 1
             return None
-        return ((name, slice(None), stack.select(rows)) for name, stack in stacks.items())
+        if not isinstance(rows, slice):
+            stacks = {name: stack.select(rows) for name, stack in stacks.items()}
+        return ((name, slice(None), stack) for name, stack in stacks.items())
 
     def _alone(self, cotangent: Tensor, rows: slice | Tensor) -> Pieces:
         if isinstance(rows, slice):

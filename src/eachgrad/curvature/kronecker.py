@@ -132,9 +132,9 @@ class BlockSums:
     def add(self, pieces: Pieces) -> None:
         layers = []
         for name, _, stack in pieces:
-            # Several columns never come first, when the inputs are read.
-            if (layer := self._layer(stack.folded_gradients())) is not None:
-                layers.append((name, layer))
+            if (layer := self._layer(stack.first)) is not None:
+                every = self._layer(stack.folded_gradients()) if len(stack) > 1 else None
+                layers.append((name, layer, every or layer))
                 if name not in self._blocks:
                     groups, rows, columns = matrix_shape(layer.uses[0])
                     self._reserve(name, groups * (rows**2 + columns**2))
@@ -149,8 +149,8 @@ class BlockSums:
             for _, _, grads in stack.dense_chunks():
                 rows_of_samples = flat(grads.flatten(0, 1)).to(total)
                 total.addmm_(rows_of_samples.T, rows_of_samples)
-        for name, layer in layers:  # Last, once it is known that all their factors fit.
-            self._add_layer(name, layer)
+        for name, layer, every in layers:  # Last, once it is known that all their factors fit.
+            self._add_layer(name, layer, every)
 
     def blocks(self) -> dict[str, Block]:
         found = self._blocks
@@ -169,13 +169,14 @@ class BlockSums:
             total, count = layer.second_moment(side, pooled=False), int(positions.sum())
         return total.div_(max(count, 1)), max(count, 1)
 
-    def _add_layer(self, name: str, layer: Layer) -> None:
+    def _add_layer(self, name: str, layer: Layer, every: Layer) -> None:
+        """``layer`` is that of one column, and ``every`` has the gradients of them all."""
         parameter, side = self._parameters[name], layer.gradient
 
         def finished(factor: Tensor) -> Tensor:
             return factor.squeeze(0).to(wide_dtype(parameter.dtype))
 
-        gradients = finished(layer.second_moment(side, self._approximation.pools_gradients))
+        gradients = finished(every.second_moment(side, self._approximation.pools_gradients))
         if name in self._blocks:
             self._blocks[name].factors[side].add_(gradients)
             return

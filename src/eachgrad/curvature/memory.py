@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from eachgrad.precision import wide_dtype
 _CONTAINER_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
 
 
+@cache
 def capacity(device: torch.device) -> float:
     """All the bytes that the device could ever give this process, or inf if that is unknown."""
     if device.type == "cuda":

@@ -44,13 +44,19 @@ class Point:
 
     def rows(self, values: Tensor) -> Tensor:
         """``values`` as [N, width]."""
-        turns = values.reshape(-1, self.count, self.layout.block)
-        return turns.transpose(0, 1).reshape(self.count, -1)
+        return self.rows_of_each(values[None])[0]
 
     def from_rows(self, rows: Tensor) -> Tensor:
         """The inverse of ``rows``. One row stands for all samples."""
-        turns = rows.expand(self.count, self.width).reshape(self.count, -1, self.layout.block)
-        return turns.transpose(0, 1).reshape(self.shape)
+        return self.from_rows_of_each(rows.expand(1, self.count, self.width))[0]
+
+    def rows_of_each(self, stack: Tensor) -> Tensor:
+        turns = stack.reshape(len(stack), -1, self.count, self.layout.block)
+        return turns.transpose(1, 2).reshape(len(stack), self.count, -1)
+
+    def from_rows_of_each(self, stack: Tensor) -> Tensor:
+        turns = stack.reshape(len(stack), self.count, -1, self.layout.block)
+        return turns.transpose(1, 2).reshape(len(stack), *self.shape)
 
     def unit(self, index: int, like: Tensor) -> Tensor:
         """One at each sample's value number ``index``, and zero elsewhere."""

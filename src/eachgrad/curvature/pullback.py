@@ -8,9 +8,6 @@ from torch import Tensor
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Edge
 
-# Unlike torch.vmap, this loops without a warning where a batching rule is missing.
-vmap = torch._vmap_internals._vmap
-
 
 def conformed(values: Tensor, edge: Edge) -> Tensor:
     """``values`` with the shape, dtype and device of a gradient at ``edge``."""
@@ -54,7 +51,8 @@ def pulled_back(
 def for_each_row(product: Callable[..., list[Tensor]], stacks: Sequence[Tensor]) -> list[Tensor]:
     if len(stacks[0]) > 1:
         try:
-            return list(vmap(lambda *row: tuple(product(*row)))(*stacks))
+            # Unlike torch.vmap, this loops without a warning where a batching rule is missing.
+            return list(torch._vmap_internals._vmap(lambda *row: tuple(product(*row)))(*stacks))
         except RuntimeError:
             pass  # Some backward functions cannot be batched. A real fault will raise again.
     rows = [product(*row) for row in zip(*stacks, strict=True)]

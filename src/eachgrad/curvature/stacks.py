@@ -25,7 +25,7 @@ class Stack:
     def __len__(self) -> int:
         return 1 if self._stacked is None else len(self._stacked.tensors()[0])
 
-    def select(self, samples: slice | Tensor) -> "Stack":
+    def select(self, samples: Tensor) -> "Stack":
         if self._stacked is None:
             return Stack(self.first.select(samples))
 
@@ -48,18 +48,24 @@ class Stack:
             lambda t: t[0, :1].expand(count, *t.shape[2:]) if _is_shared(t) else t.flatten(0, 1)
         )
 
-    def pooled(self) -> Form | None:
-        """One form whose squares are the sums of the columns' squares, if there is one."""
-        if self._stacked is None:
-            return self.first
-        inner = self.first
+    def squares(self) -> Form | None:
+        """The squared gradients, summed over the columns, if they too make a form."""
+        inner = self._stacked
         while isinstance(inner, Moved):
             inner = inner.inner
-        is_product = isinstance(inner, Outer) and inner.positions == 1
-        varying = sum(not _is_shared(tensor) for tensor in self._stacked.tensors())
-        if varying != 1 or not (is_product or isinstance(inner, Dense)):
+        if self._stacked is None or not isinstance(inner, (Dense, Outer)):
             return None
-        return self._stacked.map(lambda t: t[0] if _is_shared(t) else _lengths(t))
+        if isinstance(inner, Dense):
+            return self._stacked.map(lambda grads: grads.square().sum(0))
+        shared = list(filter(_is_shared, inner.tensors()))
+        if inner.positions > 1 or len(shared) != 1:
+            return None
+        # Balanced, so that neither factor's square overflows or underflows alone.
+        largest = shared[0][0].abs().amax(-1, keepdim=True)
+        scale = torch.where(largest > 0, largest, 1)
+        return self._stacked.map(
+            lambda t: (t[0] / scale).square_() if _is_shared(t) else (t * scale).square_().sum(0)
+        )
 
     def dense_chunks(self) -> Iterator[tuple[slice, slice, Tensor]]:
         """Columns, samples, and their gradients as [columns, samples, *shape]."""
@@ -80,11 +86,3 @@ class Stack:
 
 def _is_shared(tensor: Tensor) -> bool:
     return tensor.stride(0) == 0
-
-
-def _lengths(columns: Tensor) -> Tensor:
-    """The norm over dimension 0, scaled so that no square overflows or underflows."""
-    within = tuple(dim for dim in range(columns.dim()) if dim != 1)
-    largest = torch.maximum(columns.amax(within, keepdim=True), -columns.amin(within, keepdim=True))
-    largest = torch.where((largest > 0) & largest.isfinite(), largest, 1)
-    return (columns / largest).square_().sum(0).sqrt_().mul_(largest[0])

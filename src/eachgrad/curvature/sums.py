@@ -8,7 +8,6 @@ from tqdm import tqdm
 
 from eachgrad.curvature.jacobian import Pieces
 from eachgrad.curvature.memory import zeros_for
-from eachgrad.curvature.stacks import Stack
 
 Item = TypeVar("Item")
 
@@ -34,15 +33,19 @@ class Squares:
 
     def add(self, pieces: Pieces, sign: int = 1) -> None:
         for name, samples, stack in pieces:
-            pooled, total = stack.pooled(), self.totals[name]
-            stack = stack if pooled is None else Stack(pooled)
-            if not self._per_sample:
+            total, squares = self.totals[name], stack.squares()
+            if squares is not None and self._per_sample:
+                for run, values in squares.dense_chunks():
+                    total[samples][run].add_(values, alpha=sign)
+            elif squares is not None:
+                total.add_(squares.weighted_sum(None), alpha=sign)
+            elif self._per_sample:
+                for _, run, grads in stack.dense_chunks():
+                    for column in grads:
+                        total[samples][run].addcmul_(column, column, value=sign)
+            else:
                 for form in stack.folded():
                     total.add_(form.sum_of_squares(), alpha=sign)
-                continue
-            for _, run, grads in stack.dense_chunks():
-                for column in grads:
-                    total[samples][run].addcmul_(column, column, value=sign)
 
 
 def stacked(

@@ -1,6 +1,7 @@
 """Several cotangents through one pass, for graphs so small that a pass is mostly overhead."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache
 from math import prod
 from typing import Any, TypeAlias
@@ -8,12 +9,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from eachgrad.curvature.pullback import for_each_row, vmap
+from eachgrad.curvature.pullback import for_each_row
 from eachgrad.curvature.stacks import Stack
 from eachgrad.forms import Form, base
 from eachgrad.gradients.backward import Pass
 from eachgrad.gradients.plan import Plan
-from eachgrad.graph import nodes
+from eachgrad.graph import hooks, nodes
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.passes import visit_gradients
 
@@ -47,7 +48,7 @@ def stacks_of(plan: Plan, cotangents: Tensor) -> dict[str, Stack] | None:
         return tuple(held.values())
 
     try:
-        results = vmap(tensors_of_forms)(*arrived.values())
+        results = torch.vmap(tensors_of_forms)(*arrived.values())
     except (RuntimeError, ValueError):
         return None  # A real fault will raise again.
     stacked = dict(zip(held, results, strict=True))
@@ -77,23 +78,46 @@ def _at_sites(plan: Plan, cotangents: Tensor) -> Gradients:
     """
     graph, waiting, found = plan.graph, {plan.graph.root: cotangents}, dict[Edge, Tensor]()
 
-    def visit(node: Node, _: Sequence[Tensor | None]) -> None:
+    shared = plan.ownership.shared
+    carrier = cotangents.sum(0) * torch.finfo(cotangents.dtype).max ** 0.25  # Clipping would bite.
+
+    def visit(node: Node, carried: Sequence[Tensor | None]) -> None:
+        if check is not None:
+            check(node, carried)
         own = {edge: waiting.pop(edge) for edge in graph.edges(node) if edge in waiting}
         if node in plan.sites:
             found.update(own)
-        below = {k: e for k, e in graph.inputs[node].items() if e[0] not in plan.ownership.shared}
+        below = {k: e for k, e in graph.inputs[node].items() if e[0] not in shared}
 
         def product(*grads: Tensor) -> list[Tensor]:
-            results = nodes.call(node, _at(node, dict(zip(own, grads, strict=True))))
-            return [nodes.zeros(e) if (g := results[k]) is None else g for k, e in below.items()]
+            results = node(*_at(node, dict(zip(own, grads, strict=True))))
+            results = results if isinstance(results, tuple) else (results,)
+            return [_fitted(results[slot], edge) for slot, edge in below.items()]
 
         if own and below:
             stacks = for_each_row(product, list(own.values()))
             for edge, stack in zip(below.values(), stacks, strict=True):
                 waiting[edge] = waiting[edge] + stack if edge in waiting else stack
 
-    visit_gradients(cotangents[0], graph, plan.running | set(plan.sites), visit, retain_graph=True)
+    watch = hooks.watching(graph, carrier, plan.running, plan.sites, shared)
+    with watch if plan.may_have_hooks else nullcontext() as check:
+        visit_gradients(carrier, graph, plan.running | set(plan.sites), visit, retain_graph=True)
+    hooks.note_finished_pass()
     return found
+
+
+def _fitted(grad: Tensor | None, edge: Edge) -> Tensor:
+    """What autograd does to a node's result."""
+    if grad is None:
+        return nodes.zeros(edge)
+    like = nodes.metadata(edge)
+    if list(grad.shape) != list(like.shape):
+        grad = grad.sum_to_size(like.shape)
+    return (
+        grad
+        if (grad.device, grad.dtype) == (like.device, like.dtype)
+        else grad.to(like.device, like.dtype)
+    )
 
 
 def _is_checkpointed(node: Node) -> bool:
@@ -103,4 +127,6 @@ def _is_checkpointed(node: Node) -> bool:
 
 @cache
 def _saved_tensors(kind: type) -> list[str]:
-    return [name for name in ("self", "input", "result", "mat1") if hasattr(kind, f"_raw_saved_{name}")]
+    return [
+        name for name in ("self", "input", "result", "mat1") if hasattr(kind, f"_raw_saved_{name}")
+    ]

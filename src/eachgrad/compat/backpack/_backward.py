@@ -78,6 +78,8 @@ class Backward:
         return found
 
     def gradients_at(self, edges: Sequence[Edge], create_graph: bool = False) -> list[Tensor]:
+        if list(edges) == self._edges[:1] == self._edges:
+            return self._cotangents
         return pulled_back(self._edges, self._cotangents, edges, create_graph=create_graph)
 
     def direct_gradients_at(self, edges: Sequence[Edge]) -> list[Tensor]:

@@ -131,7 +131,10 @@ def _find(backward: Backward) -> list[Loss]:
 def _scales(backward: Backward, ends: list[Edge]) -> list[Tensor]:
     """Each loss's factor in the total, which is the whole story only if it is a constant."""
     scales = backward.gradients_at(ends, create_graph=True)
-    if any(bend.any() for bend in differentiated(scales, [1 + noise(s) for s in scales], ends)):
+    varies = any(scale.requires_grad for scale in scales)
+    if varies and any(
+        map(Tensor.any, differentiated(scales, [1 + noise(s) for s in scales], ends))
+    ):
         raise InvalidArgument(
             "The backward pass starts from a non-linear function of an extended loss, such as its "
             f"square root, so the curvature would lack that function's own. {_ONE_MODULE}"

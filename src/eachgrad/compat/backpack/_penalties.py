@@ -5,6 +5,7 @@ together with the samples, as a gradient penalty does, would be missing from the
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from graphlib import TopologicalSorter
 from math import prod
 
 from torch import Tensor
@@ -12,7 +13,6 @@ from torch import Tensor
 from eachgrad.errors import InvalidArgument
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Edge, Node
-from eachgrad.graph.walk import Graph
 
 _SUMS = frozenset(
     "Add Sub Rsub Neg Sum Mean Stack Cat View Squeeze Unsqueeze Clone ToCopy".split()  # noqa: SIM905
@@ -33,7 +33,7 @@ def refuse_penalties(
         reaches: dict[Node, str] = {}  # A parameter that it leads to, round the outputs.
         alone: set[Node] = set()  # Functions of the parameters, and of nothing else.
         apart: set[Node] = set()  # Sums of such functions, and of terms that pass the outputs.
-        for node in Graph(root, ()).all_nodes:
+        for node in _above(root, outputs):
             inputs = [edge for edge in node.next_functions if edge[0] is not None]
             bypassing = [edge[0] for edge in inputs if edge not in outputs and edge[0] in reaches]
             if bypassing or (node, 0) in names:
@@ -51,6 +51,18 @@ def refuse_penalties(
                 "Compute it in the forward method of an extended module that returns one row per "
                 "sample, or pass one loss per sample to eachgrad.per_sample."
             )
+
+
+def _above(root: Edge, outputs: Collection[Edge]) -> list[Node]:
+    """The nodes that are reached round the outputs, each after those that made its inputs."""
+    below: dict[Node, list[Node]] = {}
+    waiting = [root[0]]
+    while waiting:
+        if (node := waiting.pop()) not in below:
+            edges = (edge for edge in node.next_functions if edge[0] is not None)
+            below[node] = [edge[0] for edge in edges if edge not in outputs]
+            waiting += below[node]
+    return list(TopologicalSorter(below).static_order())
 
 
 def _size(edge: Edge) -> int:

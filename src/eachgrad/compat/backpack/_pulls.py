@@ -119,7 +119,8 @@ class SquareRoot:
             self.total, self._columns = len(own), iter([self._all_rows(own, loss.call, None)])
         else:
             columns = loss.columns(mc_samples)
-            self.total, self._columns = columns.every() if every_column else columns.fewest()
+            as_drawn = every_column or (custom and mc_samples)
+            self.total, self._columns = columns.every() if as_drawn else columns.fewest()
         if custom := [call for call in custom if call.finished < loss.call.started]:
             self._seeds.append(_Seed(loss.jacobian, torch.cat(list(self._columns))))
         for call in custom:

@@ -111,7 +111,11 @@ def sparing_retained_gradients(calls: Iterable[Call]) -> Iterator[None]:
             tensor.grad = grad
 
 
-def _detached(module: nn.Module, leaf: Any) -> Any:
+def _detached(module: nn.Module, tree: Any) -> Any:
+    return tree.detach() if isinstance(tree, Tensor) else tree_map(partial(_leaf, module), tree)
+
+
+def _leaf(module: nn.Module, leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return leaf.detach()
     # An object that a container hands round, such as a cache, may hold attached tensors.
@@ -136,6 +140,13 @@ def _key(tensor: Tensor) -> Key | None:
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
+    """The usual containers are spelled out, because this runs in every call of a module."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    if type(tree) in (tuple, dict):
+        return [
+            t for part in (tree.values() if type(tree) is dict else tree) for t in tensors_in(part)
+        ]
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
@@ -177,7 +188,11 @@ def _after(module: nn.Module, args: Any, kwargs: Any, result: Any = None) -> Non
         [tuple(x.shape) for x in given],
         [tuple(output.shape) for output in outputs],
         stamp(module, given) if isinstance(module, _Loss) or not outputs[0].dim() else None,
-        tree_map(partial(_detached, module), [args, kwargs, outputs[0]]),
+        [
+            tuple(_detached(module, value) for value in args),
+            {name: _detached(module, value) for name, value in kwargs.items()},
+            outputs[0].detach(),
+        ],
         [weakref.ref(tensor) for tensor in given + outputs if tensor.grad_fn is not None],
     )
     for output in made:
