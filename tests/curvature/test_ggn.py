@@ -53,6 +53,7 @@ def test_chunk_size_changes_nothing(name, monkeypatch):
     check(*few_logits(case), case.model)
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ["unet2d", "lstm", "vit", "embedding_bag"])
 def test_float32(name):
     case = CASES[name]()

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from functools import cache
 from math import prod
 from typing import Any, TypeAlias
 
@@ -19,6 +18,8 @@ from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.passes import visit_gradients
 
 Gradients: TypeAlias = Mapping[Edge, Tensor]
+
+_USUALLY_SAVED = ("self", "other", "input", "result", "mat1", "mat2", "query")
 
 
 def columns_per_pass(plan: Plan) -> int:
@@ -122,11 +123,5 @@ def _fitted(grad: Tensor | None, edge: Edge) -> Tensor:
 
 def _is_checkpointed(node: Node) -> bool:
     """Calling such a node would compute its whole region again."""
-    return any(nodes.is_packed(node, name) for name in _saved_tensors(type(node)))
-
-
-@cache
-def _saved_tensors(kind: type) -> list[str]:
-    return [
-        name for name in ("self", "input", "result", "mat1") if hasattr(kind, f"_raw_saved_{name}")
-    ]
+    saved = (name for name in _USUALLY_SAVED if hasattr(type(node), f"_raw_saved_{name}"))
+    return any(nodes.is_packed(node, name) for name in saved)

@@ -103,7 +103,7 @@ class Kept:
                 if owner != _CTX:
                     buffers = {*map(_place, [*given, *(keyword.value for keyword in keywords)])}
                     places = buffers - self._arguments | {owner}
-                    yield from ((place, call) for place in places if place not in (None, "torch"))  # type: ignore[misc]
+                    yield from ((place, call) for place in places if place not in (None, "torch"))
 
     def _varies(self, value: ast.AST) -> bool:
         match value:

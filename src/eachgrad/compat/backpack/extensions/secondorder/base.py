@@ -79,9 +79,10 @@ def _sealed(quantity: Any, parameters: Sequence[Tensor]) -> Any:
         return lambda mat: _sealed(quantity(mat), parameters)
     if not isinstance(quantity, (Tensor, list)):
         return quantity
+    seal: Any = _Sealed.apply
     with torch.enable_grad():
         return tree_map(
-            lambda value: value if value.requires_grad else _Sealed.apply(value, *parameters),
+            lambda value: value if value.requires_grad else seal(value, *parameters),
             quantity,
         )
 
