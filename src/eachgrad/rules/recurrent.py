@@ -4,16 +4,14 @@ Every other recurrent layer runs as linear steps.
 """
 
 from collections.abc import Sequence
-from itertools import chain
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from eachgrad.forms import Dense, Form, Outer, Reshape, move
-from eachgrad.graph import layout, nodes
-from eachgrad.graph.families.pieces import sole_owners
-from eachgrad.graph.families.recurrent import sequence_owners, weight_count
+from eachgrad.graph import nodes
+from eachgrad.graph.families.recurrent import batch_dim, weight_count
 from eachgrad.precision import widened
 from eachgrad.rules.registry import Rule, add_rule, rule
 from eachgrad.rules.site import Site
@@ -34,14 +32,11 @@ def _in_order_of_weights(layers: Sequence[Sequence[Product]], has_biases: bool) 
     return factors
 
 
-def _form(site: Site, factors: _Factors, owners: list[int] | None = None) -> Form:
+def _form(site: Site, factors: _Factors) -> Form:
     """The weights follow the sequence, which is the node's first input."""
 
     def by_sample(part: Tensor) -> Tensor:
-        if owners is None:
-            return site.by_sample(part, 1).flatten(1, 2)
-        owned_by = torch.tensor(owners, device=part.device)
-        return layout.by_sample(part, 1, owned_by, site.count).flatten(1, 2)
+        return site.by_sample(part, 1).flatten(1, 2)
 
     grads, inputs = factors[site.slot - 1]
     if inputs is None:
@@ -143,14 +138,12 @@ def _cudnn_factors(site: Site) -> _Factors:
     return _in_order_of_weights(products, has_biases=layers[0].biases is not None)
 
 
-def _cudnn_owners(site: Site) -> list[int] | None:
-    """The sample that owns each sequence, if all the outputs agree."""
-    claims = []
-    for output, found in site._layouts.items():
-        if (owners := sequence_owners((site.node, output), found)) is None:
-            return None
-        claims.append(owners)
-    return sole_owners(len(claims[0]), chain.from_iterable(map(enumerate, claims)))
+def _is_padded_batch(site: Site) -> bool:
+    axes = {output: site._axis_of(output) for output in site._layouts}
+    return not site.saved("batch_sizes") and all(
+        axis is None or axis[0] % 3 == batch_dim(site.node, output > 0)
+        for output, axis in axes.items()
+    )
 
 
 def _cudnn_applies(site: Site) -> bool:
@@ -158,13 +151,11 @@ def _cudnn_applies(site: Site) -> bool:
     drops = nodes.setting(site.node, "train") and nodes.setting(site.node, "dropout") > 0
     if drops and nodes.setting(site.node, "num_layers") > 1:
         return False
-    return 1 <= site.slot <= weight_count(site.node) and site.once(_cudnn_owners) is not None
+    return 1 <= site.slot <= weight_count(site.node) and _is_padded_batch(site)
 
 
 def cudnn_weight(site: Site) -> Form:
-    is_regular = site._is_regular_enough() and not site.saved("batch_sizes")
-    owners = None if is_regular else site.once(_cudnn_owners)
-    return _form(site, site.once(_cudnn_factors), owners)
+    return _form(site, site.once(_cudnn_factors))
 
 
 _CUDNN = """
@@ -174,7 +165,7 @@ _CUDNN = """
 add_rule(
     "CudnnRnnBackward0",
     None,
-    Rule(cudnn_weight, _cudnn_applies, tuple(_CUDNN.split()), takes_any_layout=True),
+    Rule(cudnn_weight, _cudnn_applies, tuple(_CUDNN.split())),
 )
 
 
