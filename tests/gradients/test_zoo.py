@@ -9,6 +9,7 @@ import eachgrad as eg
 from eachgrad.forms import base
 from eachgrad.graph import derive
 from eachgrad.rules import registry
+from tests import zoo
 from tests.gradients.battery import (
     assert_case_exact,
     assert_close,
@@ -21,10 +22,11 @@ from tests.gradients.battery import (
     random_masks,
     slow_parts,
 )
-from tests.zoo import CASES, MIXING, N, oracle
+from tests.zoo import MIXING, N, oracle
 
+CASES = zoo.CASES | zoo.RAGGED
 every_case = pytest.mark.parametrize("name", CASES)
-NEED_A_PROBE = {"custom_function", "mixture_of_experts"}
+NEED_A_PROBE = {"custom_function"}
 
 
 @every_case
@@ -71,6 +73,7 @@ def test_chunk_size_changes_nothing(name, monkeypatch):
 @every_case
 def test_the_probe_and_the_generic_path_alone_are_exact(name, monkeypatch):
     monkeypatch.setattr(derive, "_DERIVATIONS", {})
+    monkeypatch.setattr(derive, "_ROUTES", {})
     monkeypatch.setattr(registry, "_RULES", {})
     assert_case_exact(CASES[name]())
 

@@ -5,11 +5,15 @@ Most sizes are 3 or 6, and the tests use three samples, so that no size says whe
 
 import torch
 import torch.nn.functional as F
+from torch.nn.utils import rnn
 
 ORDER = torch.tensor([2, 0, 1])
 IDS = torch.tensor([[1, 1, 4], [0, 2, 1], [5, 5, 5]])
 MASK = torch.tensor([[1, 0, 1], [0, 1, 1], [1, 1, 0]]).bool()
 CLASSES = IDS % 3
+GROUPS = torch.tensor([2, 0, 2, 2, 1, 0])
+SIZES = torch.tensor([2, 1, 3])
+SORTED = GROUPS.sort().values
 ONES = torch.ones(3, dtype=torch.float64)
 
 
@@ -181,34 +185,77 @@ DERIVED = {
     ),
 }
 
-# These move or mix the samples.
-PROBED = {
+# These move the samples, or give them uneven parts. None needs a probe either.
+ROUTED = {
     "flip samples": lambda t: t(3, 3).flip(0),
     "roll samples": lambda t: t(3, 3).roll(1, 0),
     "roll flat": lambda t: t(3, 3).roll(1),
     "shifted slice": lambda t: t(6, 3)[1:4],
     "strided slice": lambda t: t(6, 3)[::2],
     "uneven cat": lambda t: torch.cat([t(1, 3), t(3, 3), t(2, 3)]),
-    "cat with a constant": lambda t: torch.cat([ONES[None], t(3, 3), ONES.expand(2, 3)]),
+    "cat with constants": lambda t: torch.cat(
+        [ONES[None], t(2, 3), ONES[None], t(1, 3), ONES[None]]
+    ),
     "uneven split": lambda t: t(6, 3).split([1, 3, 2])[1],
     "stack of samples": lambda t: torch.stack([t(3), t(3), t(3)]),
-    "split dimension": lambda t: t(2, 3).T.reshape(2, 3).T,
+    "loop of slices": lambda t: torch.cat([x.softmax(0).sum(0)[None] for x in t(7, 3).split(3)]),
+    "loop of rows": lambda t: torch.stack([x.cumsum(0) for x in t(3, 3)]),
+    "loop of crops": lambda t: (lambda x: torch.stack([x[n, n:, 1].sum() for n in range(3)]))(
+        t(3, 3, 3)
+    ),
+    "loop of columns": lambda t: (lambda x: torch.stack([x[n:, n].sum(0) for n in range(3)]))(
+        t(3, 3, 3)
+    ),
+    "loop of masks": lambda t: (lambda x: torch.stack([x[n == GROUPS].sum(0) for n in range(3)]))(
+        t(6, 3)
+    ),
     "shifting pad": lambda t: F.pad(t(3, 3), (0, 0, 1, -1)),
+    "repeat uneven": lambda t: t(3, 3).repeat(2, 2)[[0, 4, 2]],
     "reorder": lambda t: t(3, 3)[ORDER],
+    "gather samples": lambda t: t(6, 3).gather(0, ORDER[:, None].expand(3, 2)),
+    "take": lambda t: t(3, 3).take(2 * ORDER),
+    "mask rows": lambda t: t(3, 3, 3)[MASK],
+    "masked_select": lambda t: t(3, 3).masked_select(MASK),
+    "masked_scatter": lambda t: t(3, 3).masked_scatter(MASK, t(7)),
+    "two indices": lambda t: t(3, 6, 3)[ORDER, IDS[0]],
+    "index_put": lambda t: t(3, 3).index_put((ORDER[:2],), t(2, 3)),
+    "index_put mask": lambda t: t(3, 3, 3).index_put((MASK,), t(6, 3), accumulate=True),
+    "index_put inside": lambda t: changed(t(3, 6), lambda x: x.__setitem__((..., ORDER), t(3, 1))),
+    "index_add rows": lambda t: t(3, 3).index_add(0, GROUPS, t(6, 3)),
+    "index_copy rows": lambda t: t(3, 3).index_copy(0, ORDER[:2], t(2, 3)),
+    "index_fill rows": lambda t: t(3, 3).index_fill(0, ORDER[:1], 1.0),
+    "scatter_add rows": lambda t: t(3, 3).scatter_add(0, GROUPS[:, None].expand(6, 3), t(6, 3)),
+    "scatter max": lambda t: t(3, 3).scatter_reduce(
+        0, GROUPS[:, None].repeat(1, 3), t(6, 3), "amax"
+    ),
+    "segment lengths": lambda t: torch.segment_reduce(t(6, 3), "max", lengths=SIZES),
+    "segment offsets": lambda t: torch.segment_reduce(
+        t(6, 3), "mean", offsets=torch.tensor([0, 3, 4, 6])
+    ),
+    "repeat_interleave": lambda t: t(3, 3).index_add(
+        0, SORTED, t(3, 3).repeat_interleave(SIZES, 0)
+    ),
+    "pad_sequence": lambda t: rnn.pad_sequence(t(6, 3).split(SIZES.tolist()), batch_first=True),
+    "pack and unpack": lambda t: rnn.pad_packed_sequence(
+        rnn.pack_padded_sequence(t(3, 3, 3), SIZES, enforce_sorted=False), batch_first=True
+    )[0],
+    "assign a sample": lambda t: changed(t(3, 3), lambda x: x[1].copy_(t(3))),
+    "assign shifted": lambda t: changed(t(6, 3), lambda x: x[1:4].mul_(t(3, 3))),
+    "as_strided": lambda t: t(4, 3).as_strided((3, 3), (3, 1), 1),
+    "bag weights": lambda t: bag(t, "sum", per_sample_weights=t(9)),
+}
+
+# These mix the samples, or hide where they go.
+PROBED = {
+    "split dimension": lambda t: t(2, 3).T.reshape(2, 3).T,
     "table": lambda t: t(6, 3, 2)[IDS - 6],
     "select rows": lambda t: t(6, 3).index_select(0, IDS.flatten()),
-    "mask rows": lambda t: t(3, 3, 3)[MASK],
-    "index_put": lambda t: t(3, 3).index_put((ORDER[:2],), t(2, 3)),
     "training batch norm": lambda t: F.batch_norm(t(3, 3, 3), None, None, t(3), t(3), True),
     "softmax over samples": lambda t: t(3, 3).softmax(0),
     "with its transpose": lambda t: (lambda x: x * x.T)(t(3, 3)),
     "pairs": lambda t: (t(3, 3) @ t(3, 3).T).diagonal(),
     "cumsum_ on a view": lambda t: (t(9, 3) * 1).view(3, 3, 3).cumsum_(0),
-    "assign a sample": lambda t: changed(t(3, 3), lambda x: x[1].copy_(t(3))),
-    "assign shifted": lambda t: changed(t(6, 3), lambda x: x[1:4].mul_(t(3, 3))),
-    "as_strided": lambda t: t(4, 3).as_strided((3, 3), (3, 1), 1),
     "overlapping": lambda t: t(9).as_strided((3, 3), (2, 1)),
     "inverse": lambda t: torch.linalg.inv(t(3, 3, 3) + 2 * torch.eye(3)),
     "bilinear layer": lambda t: F.bilinear(t(3, 3), t(3, 3), t(3, 3, 3), t(3)),
-    "bag weights": lambda t: bag(t, "sum", per_sample_weights=t(9)),
 }

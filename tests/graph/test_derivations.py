@@ -9,10 +9,10 @@ from eachgrad.graph.ownership import Ownership
 from eachgrad.graph.probe import probe
 from eachgrad.graph.walk import Graph
 from tests.gradients.battery import assert_close, joined, one_pass_per_loss
-from tests.graph.operations import DERIVED, PROBED
+from tests.graph.operations import DERIVED, PROBED, ROUTED
 
 N = 3
-OPERATIONS = DERIVED | PROBED
+OPERATIONS = DERIVED | ROUTED | PROBED
 
 
 class Operands:
@@ -51,14 +51,14 @@ def test_exact_in_every_layout(name, are_parameters):
         assert_close(grads.norms(), rows.norm(dim=1), 1e-9)
 
 
-@pytest.mark.parametrize("name", DERIVED)
+@pytest.mark.parametrize("name", DERIVED | ROUTED)
 def test_batch_first_is_derived_and_the_probe_agrees(name):
     operands = Operands(are_parameters=False)
-    losses = next(every_layout(DERIVED[name](operands)))
+    losses = next(every_layout(OPERATIONS[name](operands)))
     graph = Graph(nodes.edge_of(losses), [nodes.edge_of(p) for p in operands.parameters.values()])
     ownership = Ownership(losses, graph)
     assert ownership.probed_below == set()
-    assert None not in probe(losses, graph, list(ownership.layouts)).values()
+    assert name in ROUTED or None not in probe(losses, graph, list(ownership.layouts)).values()
     edges = nodes.gradient_edges(list(ownership.layouts))
     for sample in range(N):
         grads = torch.autograd.grad(losses[sample], edges, retain_graph=True, allow_unused=True)

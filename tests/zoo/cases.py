@@ -47,6 +47,7 @@ def oracle(case: Case) -> dict[str, Tensor]:
 
 
 CASES: dict[str, Callable[[], Case]] = {}
+RAGGED: dict[str, Callable[[], Case]] = {}
 MIXING: dict[str, Callable[[], Case]] = {}
 
 
@@ -108,6 +109,7 @@ def parameter(*shape: int) -> nn.Parameter:
 
 
 case = register(CASES)
+ragged = register(RAGGED)
 mixing = register(MIXING)
 
 

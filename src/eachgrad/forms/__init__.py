@@ -5,6 +5,7 @@ from eachgrad.forms.dense import Dense
 from eachgrad.forms.moved import Move, Moved, Piece, Reorder, Reshape, move
 from eachgrad.forms.outer import Outer
 from eachgrad.forms.patches import Patches
+from eachgrad.forms.ragged import Ragged, added, pooled
 from eachgrad.forms.rows import Rows
 from eachgrad.forms.standardised import Standardised
 from eachgrad.forms.total import Total, combine
@@ -17,11 +18,14 @@ __all__ = [
     "Outer",
     "Patches",
     "Piece",
+    "Ragged",
     "Reorder",
     "Reshape",
     "Rows",
     "Standardised",
     "Total",
+    "added",
     "combine",
     "move",
+    "pooled",
 ]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from eachgrad.errors import EachgradError
-from eachgrad.forms import Dense, Form, combine
+from eachgrad.forms import Dense, Form, Ragged, added
 from eachgrad.gradients.plan import Plan
 from eachgrad.gradients.regions import Region, Replay, find_regions, settle_small_regions
 from eachgrad.gradients.result import PerSampleGradients, Source, exact_arithmetic
@@ -16,6 +16,7 @@ from eachgrad.gradients.tuned_backward import tuning
 from eachgrad.graph import hooks, nodes
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.passes import visit_gradients
+from eachgrad.rules.carry import Carry
 
 
 class Pass:
@@ -73,9 +74,7 @@ class Pass:
         site._arrive(grads, self._saved)
         try:
             for site.slot, compute in planned.rules.items():
-                form = compute(site)
-                _check_form(form, node, self.plan.count, self.plan.graph.shapes[inputs[site.slot]])
-                form = form.compacted() if self._compact else form.widened()
+                form = self._kept(site._apply(compute))
                 self.forms[inputs[site.slot]].append(form)
                 self._versions += [(tensor, tensor._version) for tensor in form.tensors()]
         finally:
@@ -85,10 +84,17 @@ class Pass:
             self.replays.append(Replay(node, tuple(grads), site._layouts, edges))
             self._versions += [(grad, grad._version) for grad in grads if grad is not None]
 
+    def _kept(self, form: Form) -> Form:
+        return form.compacted() if self._compact else form.widened()
+
     def gradients(self) -> PerSampleGradients:
         plan = self.plan
         with exact_arithmetic(plan.root.device):
             arrived = self.carry()
+            if not self._compact:  # Curvature reads the factors of ordinary forms.
+                arrived = {
+                    e: f.padded() if isinstance(f, Ragged) else f for e, f in arrived.items()
+                }
             forms = {
                 name: arrived[edge]
                 for name, edge in plan.targets.items()
@@ -110,22 +116,13 @@ class Pass:
         for node in plan.graph.order:
             for edge in plan.graph.edges(node) if node in plan.ownership.shared else ():
                 if forms := self.forms.pop(edge, None):
-                    form = combine(forms)
+                    form = added(forms)
                     if edge in kept:
                         arrived[edge] = form
                     for child, carry in plan.carries.get(edge, ()):
-                        self.forms[child].append(carry(form))
+                        self.forms[child].append(_carried(form, carry))
         return arrived
 
 
-def _check_form(form: object, node: Node, count: int, shape: nodes.Shape) -> None:
-    if not isinstance(form, Form) or (form.count, form.shape) != (count, shape):
-        found = (
-            f"{form.count} gradients of shape {list(form.shape)}"
-            if isinstance(form, Form)
-            else f"a {type(form).__name__}"
-        )
-        raise EachgradError(
-            f"The rule for {nodes.name(node)} returned {found}. It must return a form, such as "
-            f"eachgrad.rules.Dense, with {count} gradients of shape {list(shape)}."
-        )
+def _carried(form: Form, carry: Carry) -> Form:
+    return form.through(carry) if isinstance(form, Ragged) else carry(form)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from eachgrad.errors import EachgradError
 from eachgrad.graph import hooks, nodes
-from eachgrad.graph.layout import Layout
+from eachgrad.graph.layout import NOBODY, Layout
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.ownership import Ownership
 from eachgrad.graph.passes import nodes_that_run
@@ -84,11 +84,15 @@ class Plan:
         if not slots:
             return
         layouts = {edge[1]: self.ownership.layouts[edge] for edge in self.graph.edges(node)}
+        if all(layout.sole == NOBODY for layout in layouts.values()):
+            return
         plan = self.sites[node] = SitePlan(Site(node, layouts, self.count))
         for slot in slots:
             plan.site.slot = slot
             if (compute := find_rule(plan.site)) is not None:
                 plan.rules[slot] = compute
+                if not str(getattr(compute, "__module__", "")).startswith("eachgrad."):
+                    plan.site._use_long_pieces()
             else:
                 _refuse_counting_over_the_batch(node, self.count)
                 plan.replayed.append(slot)

@@ -1,13 +1,22 @@
-"""Carrying ownership from an operation's output down to its inputs, from shapes and settings."""
+"""Carrying ownership from an operation's output down to its inputs.
+
+A *derivation* says where the samples' dimension goes, from shapes and settings alone. Where an
+operation works along that dimension, a *route* follows each index, on the host.
+"""
 
 import enum
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
 
 from eachgrad.graph import nodes
-from eachgrad.graph.layout import Layout
+from eachgrad.graph.layout import NOBODY, Grid, Layout, by_dimension, stretched
 from eachgrad.graph.nodes import Node, Shape
+
+Result = TypeVar("Result")
 
 
 class Mixed(enum.Enum):
@@ -16,22 +25,32 @@ class Mixed(enum.Enum):
     UNKNOWN = "only a probe can tell"
 
 
+class Claim(NamedTuple):
+    """The owners of an input, or of the indices ``span`` along ``dim``; the rest is nobody's."""
+
+    grid: Grid
+    dim: int | None = None
+    span: slice = slice(None)
+
+
 SHARED, INTERACTS, UNKNOWN = Mixed.SHARED, Mixed.INTERACTS, Mixed.UNKNOWN
 Verdict: TypeAlias = Layout | Mixed
+Routed: TypeAlias = Verdict | Claim
 
 
+@dataclass
 class Step:
     """One output of a node, whose layout is known, and one input, whose layout is wanted."""
 
-    def __init__(
-        self, node: Node, output: int, layout: Layout, shape: Shape, slot: int, input_shape: Shape
-    ) -> None:
-        self.node = node
-        self.output = output
-        self.layout = layout
-        self.shape = shape
-        self.slot = slot
-        self.input_shape = input_shape
+    node: Node
+    output: int
+    layout: Layout
+    shape: Shape
+    slot: int
+    input_shape: Shape
+    count: int
+    reader: nodes.Saved
+    memo: dict[Any, Any] = field(default_factory=dict)  # Shared by the steps of one node.
 
     @cached_property
     def axis(self) -> tuple[int, int]:
@@ -45,13 +64,24 @@ class Step:
         """The output's dimension along which the samples lie."""
         return self.axis[0]
 
-    @property
-    def cycle(self) -> int:
-        """After this many indices along ``dim``, the owners repeat."""
-        return self.axis[1] * self.layout.period
-
     def setting(self, attribute: str) -> Any:
         return nodes.setting(self.node, attribute)
+
+    def saved(self, attribute: str) -> Any:
+        if attribute not in self.memo:
+            self.memo[attribute] = self.reader.read(self.node, attribute)
+        return self.memo[attribute]
+
+    def once(self, compute: Callable[["Step"], Result]) -> Result:
+        """``compute(self)``, worked out once for all the steps of this node."""
+        if compute not in self.memo:
+            self.memo[compute] = compute(self)
+        result: Result = self.memo[compute]
+        return result
+
+    def grid(self, *dims: int) -> Grid:
+        """The output's owners, with their full length along ``dims``."""
+        return stretched(self.layout.grid(self.shape), self.shape, dims)
 
     def dims(self, attribute: str, rank: int | None = None) -> set[int]:
         """Saved dimensions, counted from the input's front. None or none at all means every one."""
@@ -86,7 +116,9 @@ class _NoAxisError(Exception):
 
 
 Derivation: TypeAlias = Callable[[Step], Verdict]
+Route: TypeAlias = Callable[[Step], Routed]
 _DERIVATIONS: dict[str | type, Derivation] = {}
+_ROUTES: dict[str, Route] = {}
 
 
 def derives(*operations: str | type) -> Callable[[Derivation], Derivation]:
@@ -101,16 +133,52 @@ def derives(*operations: str | type) -> Callable[[Derivation], Derivation]:
     return register
 
 
-def derive(step: Step) -> Verdict:
-    if step.layout.period == 1:
-        return Layout(1, 1, step.layout.owners)  # All of it is one sample's, whatever it does.
+def routes(operations: str) -> Callable[[Route], Route]:
+    def register(route: Route) -> Route:
+        _ROUTES.update(dict.fromkeys(operations.split(), route))
+        return route
+
+    return register
+
+
+def derive(step: Step) -> Routed:
+    layout, sole = step.layout, step.layout.sole
+    if step.count == 1 or sole == NOBODY:
+        return layout if layout.period == 1 else Layout.whole(NOBODY)
+    route = _ROUTES.get(nodes.operation(step.node))
+    try:
+        if sole is None:
+            verdict = _derived(step)
+            if route and (verdict is UNKNOWN or verdict is None):
+                return route(step)
+            return verdict or _crossed(step)
+        # A loop over the records. A route shows which part of a batch this turn has taken.
+        if layout.period == 1 and not route:
+            return layout
+        found = route(step) if route else _derived(step) or _crossed(step)
+        return Layout.whole(sole) if found is UNKNOWN or found is SHARED else found
+    except AttributeError:
+        if nodes.is_custom(step.node):
+            raise
+        return UNKNOWN  # This torch release saves something else in this node.
+
+
+def _derived(step: Step) -> Verdict | None:
+    """None where the derivation needs the one dimension that decides the owner, and none does."""
     keys = (nodes.function_class(step.node), nodes.name(step.node), nodes.operation(step.node))
     derivation = next((_DERIVATIONS[key] for key in keys if key in _DERIVATIONS), None)
     try:
         return UNKNOWN if derivation is None else derivation(step)
     except _NoAxisError:
+        return None
+
+
+def _crossed(step: Step) -> Routed:
+    """Follow each dimension on its own. An element has an owner only where all of them agree."""
+    lines = by_dimension(step.grid()).values()
+    layouts = (Layout.of(line, step.shape, step.count) for line in lines)
+    verdicts = [_derived(replace(step, layout=layout)) for layout in layouts]
+    grids = [found.grid(step.input_shape) for found in verdicts if isinstance(found, Layout)]
+    if not grids:
         return UNKNOWN
-    except AttributeError:
-        if nodes.is_custom(step.node):
-            raise
-        return UNKNOWN  # This torch release saves something else in this node.
+    return Claim(reduce(lambda first, second: np.where(first == second, first, NOBODY), grids))

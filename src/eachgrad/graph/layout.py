@@ -1,14 +1,47 @@
 """Which sample owns each element of a tensor."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
+from typing import TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from eachgrad.graph.nodes import Shape
 
-NOBODY = -1
+NOBODY = -1  # The owner of an element whose gradient is zero.
+
+Grid: TypeAlias = NDArray[np.int64]
+"""Each element's owner, on the host. It has length one along the dimensions that do not matter."""
+
+
+class Owners:
+    """The sample of each slice of an irregular layout."""
+
+    def __init__(self, samples: Grid) -> None:
+        self.samples = samples
+        self._tensors: dict[torch.device, Tensor] = {}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Owners) and np.array_equal(self.samples, other.samples)
+
+    def __hash__(self) -> int:
+        return len(self.samples)
+
+    @cached_property
+    def sole(self) -> int | None:
+        """The only sample that owns anything, ``NOBODY`` if none does, or None if several do."""
+        last = int(self.samples.max())
+        return last if ((self.samples == last) | (self.samples == NOBODY)).all() else None
+
+    def on(self, device: torch.device) -> Tensor:
+        if device not in self._tensors:
+            self._tensors[device] = torch.tensor(self.samples, device=device)
+        return self._tensors[device]
 
 
 @dataclass(frozen=True)
@@ -17,17 +50,40 @@ class Layout:
 
     That holds through any reshape. In a regular layout slice ``n`` is sample ``n``'s: a batch-first
     tensor has ``block = numel // N``, and a ``[T, N, D]`` one has ``block = D``. Otherwise
-    ``owners`` names each slice's sample, or ``NOBODY`` where the gradient is zero.
+    ``owners`` names each slice's sample.
     """
 
     block: int
     period: int
-    owners: tuple[int, ...] | None = None
+    owners: Owners | None = None
 
     @classmethod
     def along(cls, shape: Shape, dim: int, count: int, run: int = 1) -> "Layout":
         """The regular layout in which samples take turns along ``dim``, ``run`` indices each."""
         return cls(run * prod(shape[dim + 1 :]), count)
+
+    @classmethod
+    def whole(cls, sample: int) -> "Layout":
+        return cls(1, 1, Owners(np.array([sample])))
+
+    @classmethod
+    def of(cls, grid: Grid, shape: Shape, count: int) -> "Layout":
+        """The simplest layout for ``count`` samples' ``grid``: a regular one if any is."""
+        for dim in varying(grid):
+            if (grid == (first := grid.take([0], dim))).all():
+                grid = first
+        if not (dims := varying(grid)):
+            return cls.whole(grid.item())
+        owners = stretched(grid, shape, range(dims[0], dims[-1] + 1)).ravel()
+        run = int(np.gcd.reduce(np.flatnonzero(owners[1:] != owners[:-1]) + 1, initial=len(owners)))
+        block, owners = run * prod(shape[dims[-1] + 1 :]), owners[::run]
+        if len(owners) % count == 0 and (owners.reshape(-1, count) == np.arange(count)).all():
+            return cls(block, count)
+        return cls(block, len(owners), Owners(owners))
+
+    @property
+    def sole(self) -> int | None:
+        return None if self.owners is None else self.owners.sole
 
     def axis(self, shape: Shape) -> tuple[int, int] | None:
         """The one dimension that decides the owner, and how many indices in a row share one."""
@@ -44,29 +100,72 @@ class Layout:
         """The same owners along ``dim`` of another shape."""
         return replace(self, block=run * prod(shape[dim + 1 :]))
 
-    def owner_of(self, length: int, run: int, device: torch.device) -> Tensor:
-        """The owner of each index of the axis."""
-        slices = torch.arange(length, device=device) // run % self.period
-        return slices if self.owners is None else torch.tensor(self.owners, device=device)[slices]
+    def grid(self, shape: Shape) -> Grid:
+        owners = np.arange(self.period) if self.owners is None else self.owners.samples
+        if self.period == 1:
+            return owners.reshape([1] * len(shape))
+        sizes, stride, run = [1] * len(shape), 1, self.block
+        for dim in reversed(range(len(shape))):
+            if stride % (self.block * self.period) == 0:
+                break
+            stride *= shape[dim]
+            if self.block % stride == 0:
+                run = self.block // stride
+            else:
+                sizes[dim] = shape[dim]
+        owners = owners if run == 1 else owners.repeat(run)
+        turns = prod(sizes) // len(owners)
+        return (owners if turns == 1 else np.tile(owners, turns)).reshape(sizes)
 
     def only(self, tensor: Tensor, sample: int) -> Tensor:
         """``tensor`` with zeros in place of the other samples' elements."""
-        mine = self.owner_of(self.period, 1, tensor.device) == sample
+        device, owners = tensor.device, self.owners
+        slices = torch.arange(self.period, device=device) if owners is None else owners.on(device)
         sliced = tensor.reshape(-1, self.period, self.block)
-        return torch.where(mine[:, None], sliced, 0).reshape(tensor.shape)
+        return torch.where(slices[:, None] == sample, sliced, 0).reshape(tensor.shape)
 
     def has(self, sample: int) -> bool:
-        return self.owners is None or sample in self.owners
+        return self.owners is None or sample in self.owners.samples
 
 
-def by_sample(tensor: Tensor, dim: int, owners: Tensor, count: int) -> Tensor:
-    """``[count, *tensor.shape]``, with ``dim`` cut down to each sample's own indices.
+def varying(grid: Grid) -> list[int]:
+    return [dim for dim, size in enumerate(grid.shape) if size > 1]
 
-    Samples that own fewer indices than others are padded with zeros.
+
+def stretched(grid: Grid, shape: Shape, dims: Iterable[int]) -> Grid:
+    """``grid`` with its full length along ``dims``."""
+    sizes = list(grid.shape)
+    for dim in dims:
+        sizes[dim] = shape[dim]
+    return grid if tuple(sizes) == grid.shape else np.broadcast_to(grid, sizes)
+
+
+def agree(grid: Grid, wider: Grid) -> bool:
+    """Whether ``wider`` gives each owned element of ``grid`` the same owner."""
+    return bool(((grid == wider) | (grid == NOBODY)).all())
+
+
+def collapsed(grid: Grid, dims: Iterable[int]) -> Grid | None:
+    """One owner for all of ``dims``, or None if two samples meet there."""
+    wider: Grid = grid.max(tuple(dims), keepdims=True)
+    return wider if agree(grid, wider) else None
+
+
+def by_dimension(grid: Grid) -> dict[int, Grid]:
+    """For each dimension that tells the samples apart on its own, the owner of each index."""
+    dims = varying(grid)
+    found = {dim: collapsed(grid, set(dims) - {dim}) for dim in dims}
+    return {dim: line for dim, line in found.items() if line is not None}
+
+
+def batch_dimension(lines: Mapping[int, Grid], count: int) -> Grid | None:
+    """The one of ``by_dimension``'s answers that is the batch's, unless that is in doubt.
+
+    The tokens that a mask leaves out then count as their record's, with a gradient of zero. Along
+    another dimension, which may tell samples apart by chance, they could hold a stranger's NaN.
     """
-    member = owners == torch.arange(count, device=owners.device)[:, None]
-    longest = max(int(member.sum(1).max()), 1)
-    present, indices = member.to(torch.uint8).sort(dim=1, descending=True, stable=True)
-    rows = tensor.movedim(dim, 0)[indices[:, :longest]]
-    absent = (present[:, :longest] == 0).reshape(count, longest, *[1] * (tensor.dim() - 1))
-    return rows.masked_fill_(absent, 0).movedim(1, dim + 1)
+    found = list(lines.values())
+    if len(found) > 1:
+        found = [line for line in found if line.size == count]
+        found = [line for line in found if agree(line.ravel(), np.arange(count))]
+    return found[0] if len(found) == 1 else None

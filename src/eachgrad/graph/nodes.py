@@ -92,6 +92,11 @@ def zeros(edge: Edge) -> Tensor:
     return torch.zeros(list(like.shape), dtype=like.dtype, device=like.device)
 
 
+def output_shapes(node: Node) -> list[Shape]:
+    """All at once: each look at a node's metadata takes as long as it has outputs."""
+    return [tuple(output.shape) for output in node._input_metadata]
+
+
 def output_count(node: Node) -> int:
     return len(node._input_metadata)
 

@@ -1,11 +1,10 @@
 """Ownership for a whole graph: derived wherever that is possible, and probed elsewhere."""
 
-from collections import defaultdict
-
 from torch import Tensor
 
 from eachgrad.graph import families, nodes  # noqa: F401  (families registers the derivations)
-from eachgrad.graph.derive import INTERACTS, SHARED, UNKNOWN, Step, Verdict, derive
+from eachgrad.graph.claims import Claims
+from eachgrad.graph.derive import INTERACTS, SHARED, UNKNOWN, Routed, Step, derive
 from eachgrad.graph.layout import Layout
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.probe import codes, probe
@@ -32,14 +31,16 @@ class Ownership:
         self._root, self._graph = root, graph
         self._probed: dict[Edge, Layout | None] = {}
         self._probe_nodes = _FIRST_PROBE_NODES
-        self._arrivals: dict[Edge, list[tuple[Node, Verdict]]] = defaultdict(list)
+        self._claims: dict[Edge, Claims] = {}
+        self._reader = nodes.Saved()
         self.start = start or (
             Layout.along(tuple(root.shape), 0, len(root)) if len(root) > 1 else Layout(1, 1)
         )
-        self._arrivals[graph.root].append((None, self.start))
+        if graph.order:
+            self._claim(graph.root, None, self.start)
         for position, node in enumerate(graph.order):
             self._settle(position, node)
-        del self._root, self._arrivals, self._probed
+        del self._root, self._claims, self._probed, self._reader
 
     def _settle(self, position: int, node: Node) -> None:
         graph = self._graph
@@ -48,29 +49,34 @@ class Ownership:
         if len(owned) < len(layouts):
             self.shared.add(node)
             for child in graph.inputs[node].values():
-                self._arrivals[child].append((node, SHARED))
+                self._claim(child, node, SHARED)
             return
         self.layouts.update(owned)
+        memo: dict[object, object] = {}
         for slot, child in graph.inputs[node].items():
             if child in graph.weights:
                 continue
             for edge, layout in owned.items():
-                step = Step(node, edge[1], layout, graph.shapes[edge], slot, graph.shapes[child])
-                self._arrivals[child].append((node, derive(step)))
+                ends = edge[1], layout, graph.shapes[edge], slot, graph.shapes[child]
+                step = Step(node, *ends, self.start.period, self._reader, memo)
+                self._claim(child, node, derive(step))
+
+    def _claim(self, edge: Edge, node: Node, verdict: Routed) -> None:
+        if edge not in self._claims:
+            self._claims[edge] = Claims(self._graph.shapes[edge], self.start.period)
+        self._claims[edge].add(node, verdict)
 
     def _layout(self, position: int, edge: Edge) -> Layout | None:
         if edge in self._graph.weights:
             return None
-        arrivals = self._arrivals[edge]
-        verdicts = {verdict for _, verdict in arrivals}
-        if INTERACTS in verdicts and self.interaction is None:
-            self.interaction = nodes.name(next(n for n, v in arrivals if v is INTERACTS))
-        if SHARED in verdicts or INTERACTS in verdicts:
+        claims = self._claims.pop(edge)
+        if INTERACTS in claims.mixed and self.interaction is None:
+            self.interaction = nodes.name(claims.mixed[INTERACTS][0])
+        if SHARED in claims.mixed or INTERACTS in claims.mixed:
             return None
-        if len(verdicts) == 1 and isinstance(only := arrivals[0][1], Layout):
-            return only
-        unknown = [node for node, verdict in arrivals if verdict is UNKNOWN]
-        self.probed_below.update(map(nodes.name, unknown or [node for node, _ in arrivals]))
+        if (derived := claims.layout()) is not None:
+            return derived
+        self.probed_below.update(map(nodes.name, claims.mixed.get(UNKNOWN, claims.uses)))
         if edge not in self._probed:
             self._probe_from(position)
         found = self._probed[edge]

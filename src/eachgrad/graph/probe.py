@@ -11,12 +11,13 @@ from functools import partial
 from itertools import combinations, count, islice
 from math import comb
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from eachgrad.graph import nodes
 from eachgrad.graph.containment import FiniteInputs
-from eachgrad.graph.layout import NOBODY, Layout
+from eachgrad.graph.layout import NOBODY, Layout, Owners
 from eachgrad.graph.nodes import Edge, Shape
 from eachgrad.graph.passes import visit_gradients
 from eachgrad.graph.walk import Graph
@@ -110,7 +111,7 @@ def _layout(shape: Shape, runs: Sequence[Sequence[Profile | None]], table: Tenso
                 return Layout.along(shape, dim, samples, run)
         if irregular is None:
             block = Layout.along(shape, dim, length).block if length > 1 else 1
-            irregular = Layout(block, length, tuple(owners.tolist()))
+            irregular = Layout(block, length, Owners(np.array(owners.tolist())))
     return irregular
 
 

@@ -68,7 +68,8 @@ class Graph:
         if edge[0] is None or not (self.inputs[edge[0]] or edge in self._targets):
             return False
         if edge not in self.shapes:
-            self.shapes[edge] = tuple(nodes.metadata(edge).shape)
+            shapes = enumerate(nodes.output_shapes(edge[0]))
+            self.shapes.update(((edge[0], output), shape) for output, shape in shapes)
         return 0 not in self.shapes[edge]
 
 

@@ -2,11 +2,13 @@
 
 from math import prod
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from eachgrad.forms import Form, Reshape, Rows, move
-from eachgrad.graph import layout
+from eachgrad.graph.families.segments import bag_sizes
+from eachgrad.graph.layout import NOBODY
 from eachgrad.rules.registry import rule
 from eachgrad.rules.site import Site
 
@@ -16,7 +18,7 @@ _SUM, _MEAN, _MAX = range(3)  # EmbeddingBag's modes.
 def _rows(site: Site, indices: Tensor) -> Rows:
     """For an output that is ``table[indices]``."""
     ids = site.by_sample(indices.long()).reshape(site.count, -1)
-    values = site.by_sample(site.grad).reshape(site.count, -1, prod(site.shape[1:]))
+    values = site.by_sample(site.narrow_grad).reshape(site.count, -1, prod(site.shape[1:]))
     return Rows(ids, values, site.shape[0])
 
 
@@ -35,11 +37,17 @@ def embedding(site: Site) -> Form:
     values = rows.values
     if site.saved("padding_idx") >= 0:
         values = values.masked_fill((rows.indices == site.saved("padding_idx"))[..., None], 0)
-    if site.saved("scale_grad_by_freq"):  # Autograd counts over the batch; a record counts alone.
-        real = site.by_sample(torch.ones_like(site.saved("indices"))).reshape(site.count, -1)
-        counts = real.new_zeros(site.count, rows.rows).scatter_add_(1, rows.indices, real)
-        values = values / counts.gather(1, rows.indices).clamp(min=1)[..., None]
+    if site.saved("scale_grad_by_freq"):
+        values = values / _counts_in_record(site, rows)[..., None].to(rows.dtype)
     return Rows(rows.indices, values, rows.rows)
+
+
+def _counts_in_record(site: Site, rows: Rows) -> Tensor:
+    """How often its sample makes each look-up. Autograd would count over the whole batch."""
+    pieces = np.arange(site.count) if site._piece_owners is None else site._piece_owners
+    keys = torch.tensor(pieces, device=rows.indices.device)[:, None] * rows.rows + rows.indices
+    ordered = keys.flatten().sort().values
+    return torch.searchsorted(ordered, keys, right=True) - torch.searchsorted(ordered, keys)
 
 
 def _one_integer_index(site: Site) -> bool:
@@ -71,20 +79,23 @@ _BAG = ["indices", "offsets", "mode", "padding_idx", "per_sample_weights", "resu
 
 @rule("EmbeddingBagBackward0", 0, when=_unscaled_bags, reads=[*_BAG, "scale_grad_by_freq"])
 def embedding_bag(site: Site) -> Form:
-    indices, offsets, grad = site.saved("indices").long(), site.saved("offsets"), site.grad
-    places = torch.arange(len(indices), device=indices.device)
-    bags = torch.searchsorted(offsets.long().contiguous(), places, right=True) - 1
-    counted = (bags < len(grad)) & (indices != site.saved("padding_idx"))
-    bags = bags.clamp(max=len(grad) - 1)
+    indices, grad, padding = site.saved("indices").long(), site.grad, site.saved("padding_idx")
+    lengths = bag_sizes(site.saved("offsets"), len(grad), len(indices))
+    bags = torch.tensor(np.arange(len(grad)).repeat(lengths), device=grad.device)
+    indices = indices[: len(bags)]
+    counted = indices != padding
     sizes = grad.new_zeros(len(grad)).index_add_(0, bags, counted.to(grad.dtype))[:, None]
     if site.saved("mode") == _MAX:
         return _maximum_of_bags(site, grad.masked_fill(sizes == 0, 0))
-    values = (grad / sizes.clamp(min=1) if site.saved("mode") == _MEAN else grad)[bags]
+    values = (grad / sizes.clamp(min=1) if site.saved("mode") == _MEAN else grad).index_select(
+        0, bags
+    )
     if site.saved("per_sample_weights") is not None:
-        values *= site.saved("per_sample_weights")[:, None]
-    owners = torch.where(counted, site._owners(bags.device)[bags], layout.NOBODY)
-    ids, values = (layout.by_sample(part, 0, owners, site.count) for part in (indices, values))
-    return Rows(ids, values, site.shape[0])
+        values *= site.saved("per_sample_weights")[: len(bags), None]
+    owners = site._owners(0).repeat(lengths)
+    if padding >= 0:
+        owners = np.where(counted.cpu().numpy(), owners, NOBODY)
+    return site._pooled(Rows(indices[:, None], values[:, None], site.shape[0]), owners)
 
 
 def _maximum_of_bags(site: Site, grad: Tensor) -> Form:

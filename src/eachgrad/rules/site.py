@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from eachgrad.errors import InvalidArgument
-from eachgrad.graph import layout, nodes
-from eachgrad.graph.layout import Layout
+from eachgrad.errors import EachgradError, InvalidArgument
+from eachgrad.forms import Form, pooled
+from eachgrad.graph import nodes
+from eachgrad.graph.layout import NOBODY, Grid, Layout
 from eachgrad.graph.nodes import Node, Shape
 from eachgrad.precision import widened
 
@@ -25,7 +27,7 @@ class Site:
         self.node = node
         """The autograd node. For a ``torch.autograd.Function`` it is the ``ctx``."""
         self.count = count
-        """The number of samples, N."""
+        """The number of samples, N. On ragged data it is the number of their pieces."""
         self.slot = 0
         """Which of the operation's tensor inputs the rule is for."""
         self.grads: Sequence[Tensor | None] = ()
@@ -35,6 +37,12 @@ class Site:
         self.output_shape: Shape = tuple(nodes.metadata((node, self._output)).shape)
         """The shape of ``grad``."""
         self._axis = layouts[self._output].axis(self.output_shape)
+        self._samples = count
+        self._piece_owners: Grid | None = None
+        self._pieces: Grid | None = None  # [pieces, slices], where a piece is not just one slice.
+        if (owners := layouts[self._output].owners) is not None:
+            self.count, self._piece_owners = len(owners.samples), owners.samples
+        self._finished: Form | None = None
         self._saved: nodes.Saved | None = None
         self._memo: dict[Any, Any] = {}
 
@@ -63,7 +71,7 @@ class Site:
 
         A single sample lies along every dimension.
         """
-        if self._output != 0 or self.count == 1:
+        if self._output != 0 or all(layout.period == 1 for layout in self._layouts.values()):
             return self._output == 0
         shapes = {k: tuple(nodes.metadata((self.node, k)).shape) for k in self._layouts if k}
         axes = [self._axis, *(self._layouts[k].axis(shape) for k, shape in shapes.items())]
@@ -109,27 +117,68 @@ class Site:
                 f"{list(tensor.shape)}, whose dimension {dim} does not line up with dimension "
                 f"{self.dim} of the output, of shape {list(self.output_shape)}. Pass the right dim."
             )
-        if self._layouts[self._output].owners is not None:
-            return layout.by_sample(tensor, dim, self._owners(tensor.device), self.count)
-        if dim == 0 and tensor.shape[0] == self.count:  # The usual case, in one call.
-            return tensor.unsqueeze(1)
-        turns: Tensor = tensor.unflatten(dim, (-1, self.count, self._axis[1]))
-        return turns.movedim(dim + 1, 0).flatten(dim + 1, dim + 2)
+        period = self._layouts[self._output].period
+        if dim == 0 and tensor.shape[0] == period:  # The usual case, in one call.
+            slices = tensor.unsqueeze(1)
+        else:
+            turns: Tensor = tensor.unflatten(dim, (-1, period, self._axis[1]))
+            slices = turns.movedim(dim + 1, 0).flatten(dim + 1, dim + 2)
+        if self._pieces is None:
+            return slices
+        index = torch.tensor(self._pieces, device=tensor.device)
+        gaps = (index < 0).view(*index.shape, *[1] * tensor.dim())
+        return slices[index].masked_fill_(gaps, 0).movedim(1, dim + 1).flatten(dim + 1, dim + 2)
 
-    def _owners(self, device: torch.device) -> Tensor:
-        """The sample that owns each index along ``dim``."""
-        dim, run = self._axis or (0, 1)
-        return self._layouts[self._output].owner_of(self.output_shape[dim], run, device)
+    def _owners(self, dim: int) -> Grid:
+        """The sample that owns each index along ``dim``, where the samples lie along it."""
+        owners = self._layouts[self._output].grid(self.output_shape).ravel()
+        return np.broadcast_to(owners, self.output_shape[dim])
+
+    def _use_long_pieces(self) -> None:
+        """Cut ragged samples into at most 2N pieces, for a rule that may write gradients out."""
+        if self._piece_owners is None or self._pieces is not None or self._axis is None:
+            return
+        order = np.argsort(self._piece_owners, kind="stable")
+        order = order[self._piece_owners[order] != NOBODY]
+        owners, length = self._piece_owners[order], -(-len(order) // self._samples)
+        places = (np.arange(len(order)) - owners.searchsorted(owners)) % length
+        self._piece_owners = owners[places == 0]
+        self.count = len(self._piece_owners)
+        self._pieces = np.full((self.count, length), -1)
+        self._pieces[(places == 0).cumsum() - 1, places] = order
+
+    def _pooled(self, terms: Form, owners: Grid) -> Form:
+        """For a rule to return, if it knows which sample owns each of ``terms``."""
+        self._finished = pooled(terms, owners, self._samples)
+        return self._finished
+
+    def _apply(self, compute: Callable[["Site"], Form]) -> Form:
+        """The N samples' gradients. A rule takes each piece of a ragged sample for a sample."""
+        form: object = compute(self)
+        if isinstance(form, Form) and form is self._finished:
+            return form
+        if not isinstance(form, Form) or (form.count, form.shape) != (self.count, self.shape):
+            found = (
+                f"{form.count} gradients of shape {list(form.shape)}"
+                if isinstance(form, Form)
+                else f"a {type(form).__name__}"
+            )
+            raise EachgradError(
+                f"The rule for {nodes.name(self.node)} returned {found}. It must return a form, "
+                f"such as eachgrad.rules.Dense, with {self.count} gradients of shape "
+                f"{list(self.shape)}."
+            )
+        return form if self._piece_owners is None else self._pooled(form, self._piece_owners)
 
     def _is_regular_enough(self) -> bool:
         """Whether ``by_sample`` means the same for every output, and the numbers are real."""
         edges = [(self.node, output) for output in self._layouts]
         if not all(nodes.metadata(edge).dtype.is_floating_point for edge in edges):
             return False
-        axes = [self._axis_of(output) for output in self._layouts]
-        owners = [layout.owners for layout in self._layouts.values()]
-        turns = {axis and (axis[1], order) for axis, order in zip(axes, owners, strict=True)}
-        return self.count == 1 or (len(turns) == 1 and None not in turns)
+        if len({layout.owners for layout in self._layouts.values()}) > 1:
+            return False
+        runs = {axis and axis[1] for axis in map(self._axis_of, self._layouts)}
+        return self._layouts[self._output].period == 1 or (len(runs) == 1 and None not in runs)
 
     def _axis_of(self, output: int) -> tuple[int, int] | None:
         """The samples' dimension in an output, counted from the end, and their run along it."""
@@ -141,7 +190,7 @@ class Site:
         self.grads, self._saved = grads, saved
 
     def _leave(self) -> None:
-        self.grads, self._saved, self._memo = (), None, {}
+        self.grads, self._saved, self._finished, self._memo = (), None, None, {}
 
 
 def _first_grad(site: Site) -> Tensor:

@@ -1,23 +1,13 @@
 """Derivations for torch's own operations, one module per family. Importing registers them."""
 
-from eachgrad.graph.families import (
+from eachgrad.graph.families import (  # noqa: F401
     indexing,
     layers,
     movement,
     pointwise,
     recurrent,
     reductions,
+    segments,
     strided,
     whole_linear,
 )
-
-__all__ = [
-    "indexing",
-    "layers",
-    "movement",
-    "pointwise",
-    "recurrent",
-    "reductions",
-    "strided",
-    "whole_linear",
-]

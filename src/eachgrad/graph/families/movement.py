@@ -1,7 +1,15 @@
 """Views, slices and joins."""
 
+from itertools import accumulate
+
+import numpy as np
+import torch
+
 from eachgrad.graph import nodes
-from eachgrad.graph.derive import SHARED, UNKNOWN, Step, Verdict, derives
+from eachgrad.graph.derive import SHARED, UNKNOWN, Claim, Routed, Step, Verdict, derives, routes
+from eachgrad.graph.layout import NOBODY, collapsed
+
+_SPLITS = "Split SplitWithSizes UnsafeSplit UnsafeSplitWithSizes"
 
 
 @derives("View UnsafeView ReshapeAlias ReshapeCopy Squeeze Unsqueeze")
@@ -31,43 +39,67 @@ def drop_dimension(step: Step) -> Verdict:
     return step.to(step.dim + (step.dim >= dropped))
 
 
+@routes("Select Unbind")
+def dropped_index(step: Step) -> Routed:
+    (dim,) = step.dims("dim")
+    is_select = nodes.operation(step.node) == "Select"
+    index = step.setting("index") % step.input_shape[dim] if is_select else step.output
+    return Claim(np.expand_dims(step.grid(), dim), dim, slice(index, index + 1))
+
+
 @derives("Stack SelectBackward")
 def add_dimension(step: Step) -> Verdict:
     (added,) = step.dims("dim", len(step.shape))
     return UNKNOWN if added == step.dim else step.to(step.dim - (step.dim > added))
 
 
-def _whole_batches(step: Step, start: int) -> Verdict:
-    """Along the samples, a piece that starts and ends with a whole batch keeps the layout."""
-    aligned = start % step.cycle == 0 and step.input_shape[step.dim] % step.cycle == 0
-    return step.placed(step.dim) if aligned else UNKNOWN
+@routes("Stack")
+def stacked_piece(step: Step) -> Routed:
+    (dim,) = step.dims("dim", len(step.shape))
+    grid = step.once(Step.grid)
+    return Claim(np.asarray(grid.take(step.slot if grid.shape[dim] > 1 else 0, dim)))
 
 
-@derives("Slice")
-def slice_(step: Step) -> Verdict:
-    if step.dim not in step.dims("dim"):
-        return step.to(step.dim)
-    start = slice(step.setting("start"), None).indices(step.input_shape[step.dim])[0]
-    return _whole_batches(step, start) if step.setting("step") == 1 else UNKNOWN
+@derives("Slice Cat", _SPLITS)
+def along_another_dimension(step: Step) -> Verdict:
+    return step.unless(step.dim in step.dims("dim"))
 
 
-@derives("Split SplitWithSizes UnsafeSplit UnsafeSplitWithSizes")
-def split(step: Step) -> Verdict:
-    if step.dim not in step.dims("dim"):
-        return step.to(step.dim)
-    earlier = (nodes.metadata((step.node, output)) for output in range(step.output))
-    return _whole_batches(step, sum(piece.shape[step.dim] for piece in earlier))
+@routes("Slice")
+def sliced(step: Step) -> Routed:
+    (dim,) = step.dims("dim")
+    return Claim(step.grid(), dim, slice(*map(step.setting, ("start", "end", "step"))))
 
 
-@derives("Cat")
-def cat(step: Step) -> Verdict:
-    if step.dim not in step.dims("dim"):
-        return step.to(step.dim)
-    earlier = step.node.next_functions[: step.slot]
-    if any(child is None for child, _ in earlier):
-        return UNKNOWN  # The graph keeps no size for a piece that needs no gradient.
-    shapes = [nodes.metadata(edge).shape for edge in earlier]
-    return _whole_batches(step, sum(shape[step.dim] for shape in shapes if 0 not in shape))
+def _split_starts(step: Step) -> list[int]:
+    (dim,) = step.dims("dim")
+    return [0, *accumulate(shape[dim] for shape in nodes.output_shapes(step.node))]
+
+
+@routes(_SPLITS)
+def split_piece(step: Step) -> Routed:
+    (dim,), start = step.dims("dim"), step.once(_split_starts)[step.output]
+    return Claim(step.grid(), dim, slice(start, start + step.shape[dim]))
+
+
+def _cat_starts(step: Step) -> list[int | None]:
+    """The graph keeps no size for a piece that needs no gradient, so let the node cut a dummy."""
+    (dim,) = step.dims("dim")
+    strides = [int(other == dim) for other in range(len(step.shape))]
+    line = torch.empty(step.shape[dim], dtype=nodes.metadata((step.node, 0)).dtype, device="cpu")
+    pieces = step.node(line.as_strided(step.shape, strides))
+    pieces = pieces if isinstance(pieces, tuple) else [pieces]
+    return [None if p is None or p.dtype != line.dtype else p.storage_offset() for p in pieces]
+
+
+@routes("Cat")
+def joined_piece(step: Step) -> Routed:
+    (dim,), grid = step.dims("dim"), step.once(Step.grid)
+    if grid.shape[dim] == 1:
+        return Claim(grid)
+    if (start := step.once(_cat_starts)[step.slot]) is None:
+        return UNKNOWN
+    return Claim(grid[(*[slice(None)] * dim, slice(start, start + step.input_shape[dim]))])
 
 
 @derives("Repeat")
@@ -75,12 +107,39 @@ def repeat(step: Step) -> Verdict:
     dim = step.dim - len(step.shape) + len(step.input_shape)
     if dim < 0 or step.axis[1] % step.input_shape[dim] == 0:
         return SHARED
-    return step.placed(dim) if step.input_shape[dim] % step.cycle == 0 else UNKNOWN
+    cycle = step.axis[1] * step.layout.period
+    return step.placed(dim) if step.input_shape[dim] % cycle == 0 else UNKNOWN
+
+
+@routes("Repeat")
+def tiles(step: Step) -> Routed:
+    grid = step.grid()
+    tile = (1,) * (grid.ndim - len(step.input_shape)) + step.input_shape
+    sizes = [
+        (size // n, n) if size > 1 else (1, 1) for size, n in zip(grid.shape, tile, strict=True)
+    ]
+    one = collapsed(grid.reshape(np.ravel(sizes).astype(int)), range(0, 2 * grid.ndim, 2))
+    own = [size for _, size in sizes[grid.ndim - len(step.input_shape) :]]
+    return UNKNOWN if one is None else Claim(one.reshape(own))
 
 
 @derives("Flip Roll")
 def reorder(step: Step) -> Verdict:
     return step.unless(step.dim in step.dims("dims"))
+
+
+@routes("Flip")
+def flipped(step: Step) -> Routed:
+    dims = step.setting("dims") if step.shape else ()
+    return Claim(np.asarray(np.flip(step.grid(), dims)))
+
+
+@routes("Roll")
+def rolled(step: Step) -> Routed:
+    back, dims = [-shift for shift in step.setting("shifts")], step.setting("dims")
+    if dims and step.shape:
+        return Claim(np.roll(step.grid(), back, dims))
+    return Claim(np.roll(step.grid(*range(len(step.shape))), back))  # It rolls the flat tensor.
 
 
 @derives("Unfold")
@@ -104,3 +163,15 @@ def complex_view(step: Step) -> Verdict:
 def pad(step: Step) -> Verdict:
     from_the_end = len(step.shape) - 1 - step.dim
     return step.unless(any(step.setting("pad")[2 * from_the_end : 2 * from_the_end + 2]))
+
+
+@routes("ConstantPadNd")
+def padded(step: Step) -> Routed:
+    grid = step.grid()
+    for dim, before in zip(reversed(range(grid.ndim)), step.setting("pad")[::2], strict=False):
+        places = np.arange(step.input_shape[dim]) + before
+        kept = (places >= 0) & (places < step.shape[dim])
+        if grid.shape[dim] > 1 or not kept.all():
+            kept = kept.reshape(-1, *[1] * (grid.ndim - 1 - dim))
+            grid = np.where(kept, grid.take(places, dim, mode="clip"), NOBODY)
+    return Claim(grid)

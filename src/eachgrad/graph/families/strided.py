@@ -4,17 +4,20 @@ Autograd describes these by memory strides, and its nodes do not show them. A dr
 on a tensor without data does.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from eachgrad.graph import nodes
-from eachgrad.graph.derive import UNKNOWN, Step, Verdict, derives
-from eachgrad.graph.layout import Layout
+from eachgrad.graph.derive import UNKNOWN, Routed, Step, Verdict, derives, routes
+from eachgrad.graph.families.indexing import scattered, unbroadcast
+from eachgrad.graph.layout import Grid, Layout, varying
 from eachgrad.graph.nodes import Shape
 
 _ALLOCATIONS = frozenset({"new_empty_strided", "new_zeros", "as_strided", "scalar_tensor"})
@@ -55,6 +58,36 @@ class Window:
                     return candidate
         return None
 
+    def addresses(self, dims: Sequence[int]) -> Grid:
+        """Of the elements that lie along ``dims``, at the start of the other dimensions."""
+        sizes = [size if dim in dims else 1 for dim, size in enumerate(self.shape)]
+        terms = map(np.multiply, np.indices(sizes, sparse=True), self.strides)
+        return np.asarray(sum(terms, self.offset))
+
+    def indices_in(self, base: "Window", dims: Sequence[int]) -> tuple[Grid, ...]:
+        """Where this window's elements lie along ``dims`` of a dense one, and zero elsewhere."""
+        block = min(base.strides[dim] for dim in dims)
+        span = max(base.strides[dim] * base.shape[dim] for dim in dims)
+        moving = [dim for dim, stride in enumerate(self.strides) if stride % span]
+        short = [dim for dim in moving if self.strides[dim] < block]
+        addresses = self.addresses([dim for dim in moving if dim not in short]) - base.offset
+        reach = sum((self.shape[dim] - 1) * self.strides[dim] for dim in short)
+        if (addresses % block + reach >= block).any():
+            addresses = self.addresses(moving) - base.offset
+        return tuple(
+            addresses // base.strides[dim] % size if dim in dims else np.zeros_like(addresses)
+            for dim, size in enumerate(base.shape)
+        )
+
+    @property
+    def is_dense(self) -> bool:
+        reach = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride != reach:
+                return False
+            reach *= size
+        return True
+
 
 class _NotElementwiseError(Exception):
     pass
@@ -66,6 +99,10 @@ class _DryRun(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.windows: list[Window] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first call would spend seconds importing it.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
@@ -97,17 +134,32 @@ def _windows(step: Step) -> list[Window]:
 
 @derives("AsStrided")
 def view_of_changed_base(step: Step) -> Verdict:
-    windows = _windows(step)
+    windows = step.once(_windows)
     if len(windows) != 3:  # The memory, the view and the base.
         return UNKNOWN
     view = Window(step.shape, step.setting("stride"), windows[1].offset)
     return windows[2].layout_like(view, step.layout) or UNKNOWN
 
 
+@routes("AsStrided")
+def part_of_changed_base(step: Step) -> Routed:
+    if step.layout.period == 1 and prod(step.shape) >= prod(step.input_shape):
+        return step.layout
+    windows = step.once(_windows)
+    dims = [dim for dim, size in enumerate(step.input_shape) if size > 1]
+    if len(windows) != 3 or not dims or not windows[2].is_dense:
+        return UNKNOWN
+    base, view = windows[2], Window(step.shape, step.setting("stride"), windows[1].offset)
+    addresses = view.addresses(range(len(step.shape))) - base.offset
+    if addresses.min() < 0 or addresses.max() >= prod(base.shape):
+        return UNKNOWN
+    return scattered(step.grid(), step.input_shape, view.indices_in(base, dims))
+
+
 @derives("CopySlices")
 def change_through_view(step: Step) -> Verdict:
     """Slot 0 is the base before the change; the others are broadcast against the view."""
-    windows = _windows(step)
+    windows = step.once(_windows)
     if len(windows) < 2 or prod(windows[0].shape) != prod(step.shape):
         return UNKNOWN
     if step.slot == 0:
@@ -116,4 +168,17 @@ def change_through_view(step: Step) -> Verdict:
     layout = view.layout_like(base, step.layout)
     if layout is None:
         return UNKNOWN
-    return Step(step.node, 0, layout, tuple(view.shape), step.slot, step.input_shape).broadcast()
+    return replace(step, layout=layout, shape=tuple(view.shape)).broadcast()
+
+
+@routes("CopySlices")
+def change_of_a_part(step: Step) -> Routed:
+    if step.layout.period == 1:
+        return step.layout
+    windows, grid = step.once(_windows), step.grid()
+    if len(windows) < 2 or windows[0].shape != step.shape or not windows[0].is_dense:
+        return UNKNOWN
+    if step.slot == 0:
+        return step.layout
+    base, view = windows[:2]
+    return unbroadcast(np.asarray(grid[view.indices_in(base, varying(grid))]), step.input_shape)

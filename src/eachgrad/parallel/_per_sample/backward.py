@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from eachgrad.errors import EachgradError, NotSeparable
-from eachgrad.forms import Form, base
+from eachgrad.forms import Form, Ragged, base
 from eachgrad.gradients.backward import Pass
 from eachgrad.gradients.regions import Region, Replay
 from eachgrad.gradients.result import PerSampleGradients, Source, exact_arithmetic
@@ -40,6 +40,10 @@ class _ShardedPass(Pass):
                 "on plain tensors from full_tensor()."
             )
         super()._visit(node, grads)
+
+    def _kept(self, form: Form) -> Form:
+        """The ranks' shards differ in size, and so would their buckets."""
+        return super()._kept(form.padded() if isinstance(form, Ragged) else form)
 
     def _source(self, forms: dict[str, Form], regions: Sequence[Region]) -> Source:
         plan = self.plan

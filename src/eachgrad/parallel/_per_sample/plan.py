@@ -72,7 +72,7 @@ class ShardedPlan(Plan):
             self._dissenters("refused")
             raise
         script = [
-            (nodes.name(node), node in self.running, self.pulled.isdisjoint(self.graph.edges(node)))
+            (nodes.name(node), node in self.running, *map(self._treatment, self.graph.edges(node)))
             for node in sorted(self._collectives, key=nodes.sequence_number)
             if node in self.graph.outputs and nodes.function_class(node) is not ToLocal
         ]
@@ -82,6 +82,11 @@ class ShardedPlan(Plan):
                 f"Ranks {others} cannot take the backward pass that rank 0 takes. Give every rank "
                 "the same batch, loss and parameters, and leave no shard of a DTensor empty."
             )
+
+    def _treatment(self, edge: Edge) -> tuple[bool, list[int] | None]:
+        """Owners that came from indices hold on other ranks only if theirs are the same."""
+        layout = self.ownership.layouts.get(edge)
+        return edge in self.pulled, layout and layout.owners and layout.owners.samples.tolist()
 
     @property
     def ranks(self) -> list[Ranks]:
