@@ -3,15 +3,17 @@
 Every other recurrent layer runs as linear steps.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from eachgrad.forms import Dense, Form, Outer, Reshape, move
 from eachgrad.graph import nodes
-from eachgrad.graph.families.recurrent import batch_dim, weight_count
+from eachgrad.graph.families.recurrent import is_weight, sequence_owners
+from eachgrad.graph.layout import Grid, collapsed
 from eachgrad.precision import widened
 from eachgrad.rules.registry import Rule, add_rule, rule
 from eachgrad.rules.site import Site
@@ -32,18 +34,18 @@ def _in_order_of_weights(layers: Sequence[Sequence[Product]], has_biases: bool) 
     return factors
 
 
-def _form(site: Site, factors: _Factors) -> Form:
+def _form(site: Site, factors: _Factors, by_sample: Callable[[Tensor], Tensor]) -> Form:
     """The weights follow the sequence, which is the node's first input."""
-
-    def by_sample(part: Tensor) -> Tensor:
-        return site.by_sample(part, 1).flatten(1, 2)
-
     grads, inputs = factors[site.slot - 1]
     if inputs is None:
         form: Form = Dense(by_sample(grads.sum(0, keepdim=True)).sum(1))
     else:
         form = Outer(by_sample(grads), by_sample(inputs), gradient=0)
     return move(form, Reshape(site.shape))
+
+
+def _sample_by_sample(site: Site, factors: _Factors) -> Form:
+    return _form(site, factors, lambda part: site.by_sample(part, 1).flatten(1, 2))
 
 
 def _wide_grads(site: Site) -> list[Tensor | None]:
@@ -83,7 +85,7 @@ _ONEDNN += [f"weight{index}" for index in range(4)]
 @rule("MkldnnRnnLayerBackward0", 3, when=_along_the_batch, reads=_ONEDNN)
 @rule("MkldnnRnnLayerBackward0", 4, when=_along_the_batch, reads=_ONEDNN)
 def onednn_weight(site: Site) -> Form:
-    return _form(site, site.once(_onednn_factors))
+    return _sample_by_sample(site, site.once(_onednn_factors))
 
 
 def _cudnn_layers(site: Site) -> list[Layer]:
@@ -138,12 +140,12 @@ def _cudnn_factors(site: Site) -> _Factors:
     return _in_order_of_weights(products, has_biases=layers[0].biases is not None)
 
 
-def _is_padded_batch(site: Site) -> bool:
-    axes = {output: site._axis_of(output) for output in site._layouts}
-    return not site.saved("batch_sizes") and all(
-        axis is None or axis[0] % 3 == batch_dim(site.node, output > 0)
-        for output, axis in axes.items()
-    )
+def _cudnn_owners(site: Site) -> Grid | None:
+    """The sample that owns each sequence, if all the outputs agree."""
+    claims = [sequence_owners((site.node, k), layout) for k, layout in site._layouts.items()]
+    found = [owners for owners in claims if owners is not None]
+    agreed = collapsed(np.stack(found), [0]) if len(found) == len(claims) else None
+    return None if agreed is None else agreed[0]
 
 
 def _cudnn_applies(site: Site) -> bool:
@@ -151,11 +153,17 @@ def _cudnn_applies(site: Site) -> bool:
     drops = nodes.setting(site.node, "train") and nodes.setting(site.node, "dropout") > 0
     if drops and nodes.setting(site.node, "num_layers") > 1:
         return False
-    return 1 <= site.slot <= weight_count(site.node) and _is_padded_batch(site)
+    return is_weight(site.node, site.slot) and site.once(_cudnn_owners) is not None
 
 
 def cudnn_weight(site: Site) -> Form:
-    return _form(site, site.once(_cudnn_factors))
+    factors = site.once(_cudnn_factors)
+    is_regular = all(layout.owners is None for layout in site._layouts.values())
+    if is_regular and not site.saved("batch_sizes"):
+        return _sample_by_sample(site, factors)
+    owners = site.once(_cudnn_owners)
+    assert owners is not None
+    return site._pooled(_form(site, factors, lambda part: part.transpose(0, 1)), owners)
 
 
 _CUDNN = """
@@ -165,7 +173,7 @@ _CUDNN = """
 add_rule(
     "CudnnRnnBackward0",
     None,
-    Rule(cudnn_weight, _cudnn_applies, tuple(_CUDNN.split())),
+    Rule(cudnn_weight, _cudnn_applies, tuple(_CUDNN.split()), takes_any_layout=True),
 )
 
 
