@@ -66,7 +66,7 @@ def _spectra(t: Operands) -> Any:
 
 def _bags(t: Operands) -> list[Tensor]:
     ids, offsets = _ids().flatten(), torch.tensor([0, 3])
-    weighted = F.embedding_bag(ids, t(4, 2), offsets, mode="sum", per_sample_weights=t.constant(4))
+    weighted = F.embedding_bag(ids, t(4, 2), offsets, mode="sum", per_sample_weights=t(4))
     modes = ("mean", "max")
     return [
         weighted,
@@ -136,7 +136,7 @@ CASES: dict[str, Case] = {
     "SelectBackward": lambda t: _input_gradient(lambda x: x.select(-2, -1), _cube(t)),
     "SliceBackward": lambda t: _input_gradient(lambda x: x[:, 1:], _cube(t)),
     "Stack": lambda t: torch.stack([t(2, 2), t(2, 2)], -2),
-    "Cat": lambda t: torch.cat([t(2, 1), t(2, 2), t(2, 1)], -1),
+    "Cat": lambda t: torch.cat([t(2, 1), t.constant(2, 1), t(2, 2)], -1),
     "Flip": lambda t: _cube(t).flip(-2),
     "Roll": lambda t: _cube(t).roll(1, -2),
     "Unfold": lambda t: t(2, 3, 2).unfold(-2, 2, 1),
@@ -156,6 +156,14 @@ CASES: dict[str, Case] = {
     "IndexSelect": lambda t: t(4, 2).index_select(0, torch.tensor([1, 2, 3, 0])),
     "Index": lambda t: [t(4, 2)[_ids()], _cube(t)[torch.arange(2), :, _swap()]],
     "UnsafeIndex": lambda t: torch.ops.aten._unsafe_index(_cube(t), [None, _swap()]),
+    "IndexReduce": lambda t: t(2, 2).index_reduce(-1, _swap(), t(2, 2), "mean"),
+    "IndexPut": lambda t: t(2, 2).index_put((_swap(),), t(2, 2)),
+    "IndexPutImpl": lambda t: torch._index_put_impl_(t(2, 2).clone(), (_swap(),), t(2, 2)),
+    "UnsafeIndexPut": lambda t: torch._unsafe_index_put(t(2, 2), (_swap(),), t(2, 2)),
+    "Take": lambda t: t(2, 2).take(torch.tensor([3, 1])),
+    "MaskedSelect": lambda t: t(2, 2).masked_select(_ids() == 1),
+    "MaskedScatter": lambda t: t(2, 2).masked_scatter((_ids() == 1).T, t(4)),
+    "SegmentReduce": lambda t: torch.segment_reduce(t(4, 2), "sum", lengths=torch.tensor([1, 3])),
     "Embedding": lambda t: F.embedding(_ids(), t(4, 2), padding_idx=0),
     "EmbeddingBag": _bags,
     # Layers
