@@ -13,6 +13,9 @@ from hypothesis import HealthCheck, settings
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino.tools.ovc"] = None  # the converter; openvino loads without it
 
+# MONAI 1.6 decorates a class with this when it is imported, and torch 2.16 has removed it.
+vars(torch.jit).setdefault("interface", lambda cls: cls)
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 settings.register_profile(
