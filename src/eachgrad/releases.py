@@ -30,8 +30,9 @@ class FunctionCall(NamedTuple):
 def running_function(frames: Iterable[FrameType]) -> FunctionCall | None:
     """The innermost call of a custom Function among ``frames``.
 
-    Where ``apply`` is written in C, as in 2.16, only ``forward`` has a frame. If that takes no
-    ``ctx`` and several classes share it, the one that was defined last is named.
+    Where ``apply`` is written in C, as in 2.16, only ``forward`` has a frame. Its arguments are
+    then given as they stand now. If it takes no ``ctx`` and several classes share it, any of them
+    may be named.
     """
     if _APPLY is not None:
         frame = next((frame for frame in frames if frame.f_code is _APPLY), None)

@@ -74,10 +74,8 @@ class _Trial:
     def is_met_by(self, found: Tensor) -> bool:
         if found.shape != self.expected.shape:
             return False
-        allowed = _TOLERANCE[self.expected.dtype.to_real()] * self.expected.abs().max().clamp(
-            min=1e-3
-        )
-        return bool((found - self.expected).abs().max() <= allowed)
+        scale = self.expected.abs().max().clamp(min=1e-3)
+        return bool((found - self.expected).abs().max() <= _TOLERANCE[scale.dtype] * scale)
 
 
 def _rule_agrees(trial: _Trial) -> bool:
@@ -167,8 +165,8 @@ def _withdraw(operation: str, faults: list[str]) -> None:
     if faults:
         warnings.warn(
             f"torch {torch.__version__} is newer than eachgrad has been tested with, and what "
-            f"eachgrad knows of its {operation} operation ({', '.join(faults)}) does not agree "
-            "with autograd. Gradients stay exact, by a slower path. Upgrade eachgrad, or use "
+            f"eachgrad knows of its {operation} operation ({', '.join(faults)}) failed a check "
+            "against autograd. Gradients stay exact, by a slower path. Upgrade eachgrad, or use "
             f"torch {'.'.join(map(str, releases.NEWEST_TESTED))}.",
             stacklevel=2,
         )

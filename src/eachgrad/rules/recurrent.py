@@ -128,11 +128,11 @@ def _cudnn_factors(site: Site) -> _Factors:
     output_grad = None if output_grad is None else time_first(output_grad)
     lengths = None
     if batch_sizes:
-        sizes = torch.tensor(batch_sizes, device=inputs.device)
-        lengths = (sizes[:, None] > torch.arange(batch_sizes[0], device=inputs.device)).sum(0)
+        reached = np.array(batch_sizes)[:, None] > np.arange(batch_sizes[0])
+        lengths = torch.from_numpy(reached.sum(0)).to(inputs.device, non_blocking=True)
     timeline = Timeline(len(inputs), [False, True][: 1 + site.saved("bidirectional")], lengths)
     by_layer = [
-        [None] * len(layers) if grad is None or not grad.numel() else grad.chunk(len(layers))
+        [None] * len(layers) if grad is None else grad.chunk(len(layers))
         for grad in last_grads
     ]
     pairs = list(zip(*by_layer, strict=True))
