@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from torch.profiler import ProfilerActivity, profile
 
-from eachgrad.kernels.threads import release_scratch
+from eachgrad.kernels.cpu.threads import release_scratch
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports each start and stop
 

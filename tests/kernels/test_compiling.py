@@ -11,11 +11,12 @@ import pytest
 import torch
 
 import eachgrad
-from eachgrad.kernels import threads
-from eachgrad.kernels import vectors as v
-from eachgrad.kernels.compiling import Kernel, helper, share
-from eachgrad.kernels.emitting import Register, loop, unrolled
-from eachgrad.kernels.switch import can_tune, forced_lanes, tuned_enabled
+from eachgrad.kernels import cpu
+from eachgrad.kernels.cpu import threads
+from eachgrad.kernels.cpu import vectors as v
+from eachgrad.kernels.cpu.compiling import Kernel, helper, share
+from eachgrad.kernels.cpu.emitting import Register, loop, unrolled
+from eachgrad.kernels.switch import forced_lanes, tuned_enabled
 
 
 class Span(NamedTuple):
@@ -126,6 +127,31 @@ if hasattr(os, "fork"):
     assert "compiling" not in run_python(code, NUMBA_CACHE_DIR=str(tmp_path))
 
 
+def zero_the_middle(data):
+    return data[: len(data) // 2] + bytes(512) + data[len(data) // 2 + 512 :]
+
+
+@pytest.mark.parametrize("damage", [zero_the_middle, lambda data: data[: len(data) // 2]])
+@pytest.mark.parametrize("suffix", ["nbc", "nbi"])
+def test_a_damaged_cache_is_rebuilt(damage, suffix, tmp_path, monkeypatch, caplog):
+    def fill(part, parts, out):
+        out[part] = 7
+
+    def is_compiled():
+        """A new Kernel knows only what is on the disk."""
+        caplog.clear()
+        out = torch.zeros(2)
+        Kernel(fill)(2, out)
+        assert out.tolist() == [7, 7]
+        return "compiling the kernel fill" in caplog.text
+
+    monkeypatch.setattr("numba.core.config.CACHE_DIR", str(tmp_path))
+    assert [is_compiled(), is_compiled()] == [True, False]
+    for path in tmp_path.rglob(f"*.{suffix}"):
+        path.write_bytes(damage(path.read_bytes()))
+    assert [is_compiled(), is_compiled()] == [True, False]
+
+
 def test_compiles_where_nothing_can_be_written(caplog):
     @Kernel
     def mark(part, parts, out):
@@ -176,6 +202,7 @@ def test_the_switch_refuses_other_values(monkeypatch):
 
 def test_only_plain_float32_memory_is_tuned():
     x = torch.ones(2, 2)
-    assert can_tune(x, torch.nn.Parameter(x))
-    assert not any(map(can_tune, [x.double(), x.to("meta"), x.to_sparse(), torch._neg_view(x)]))
-    assert not torch.vmap(lambda row: torch.tensor(can_tune(row)))(x).any()
+    assert cpu.suits(x, torch.nn.Parameter(x, requires_grad=False))
+    assert not cpu.suits(torch.nn.Parameter(x))
+    assert not any(map(cpu.suits, [x.double(), x.to("meta"), x.to_sparse(), torch._neg_view(x)]))
+    assert not torch.vmap(lambda row: torch.tensor(cpu.suits(row)))(x).any()

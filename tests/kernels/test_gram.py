@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eachgrad.kernels import gram
+from eachgrad.kernels import gram, waiting
+from eachgrad.kernels.cpu import gram as host
 from eachgrad.kernels.switch import forced_lanes
 
 
@@ -14,7 +15,7 @@ def dense(left, right):
 
 
 def always_tuned():
-    return mock.patch.object(gram, "is_tuned", return_value=True)
+    return mock.patch.object(host, "suits", return_value=True)
 
 
 def cancelling(gap, copies, dtype):
@@ -37,7 +38,7 @@ def test_agrees_with_the_dense_norm(samples, positions):
 @pytest.mark.parametrize("branching", [True, False])
 def test_cancellation_never_understates(dtype, gap, copies, branching):
     left, right = cancelling(gap, copies, dtype)
-    with mock.patch.object(gram, "can_branch_on", return_value=branching):
+    with mock.patch.object(waiting, "mends_exactly", return_value=branching):
         assert (gram.squared_norms(left, right) >= (1 - 1e-3) * dense(left, right)).all()
 
 

@@ -5,8 +5,9 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from eachgrad.kernels import convolution, gram
-from eachgrad.kernels import stock_convolution as stock
+from eachgrad.kernels import convolution, gram, tuned_kernels
+from eachgrad.kernels.cpu import gram as host
+from eachgrad.kernels.stock import convolution as stock
 from tests.kernels.oracle import (
     assert_near,
     channels_last,
@@ -39,13 +40,13 @@ def problems(draw):
 @pytest.mark.parametrize("method", METHODS)
 @given(case=problems(), chunk=st.sampled_from([1, 500, 1 << 20]))
 def test_every_method_agrees_with_one_sample_at_a_time(method, case, chunk):
-    with mock.patch.multiple(stock, dense_method=lambda *_: method, _CPU_CHUNK=chunk):
+    with mock.patch.multiple(stock, dense_method=lambda *_: method, _CHUNK=chunk):
         check_every_quantity(*case, tolerance=1e-12)
 
 
 @given(case=problems())
 def test_gram_norms_agree_with_one_sample_at_a_time(case):
-    assert_near(stock.gram_norms(*case), one_at_a_time(*case).square().flatten(1).sum(1), 1e-12)
+    assert_near(gram.patch_norms(*case), one_at_a_time(*case).square().flatten(1).sum(1), 1e-12)
 
 
 @pytest.mark.parametrize("tuned", [False, True])
@@ -55,10 +56,10 @@ def test_gram_norms_from_the_pixels_agree_too(tuned, case):
     x, g, geometry = case
     assume(len(x))
     with (
-        mock.patch.object(stock, "_patch_gram_costs", return_value=(1, 0)),
-        mock.patch.object(gram, "is_tuned", return_value=tuned),
+        mock.patch.object(stock, "patch_gram_costs", return_value=(1, 0)),
+        mock.patch.object(host, "suits", return_value=tuned),
     ):
-        norms = stock.gram_norms(x.float(), g.float(), geometry)
+        norms = gram.patch_norms(x.float(), g.float(), geometry)
     assert_near(norms, one_at_a_time(*case).square().flatten(1).sum(1))
 
 
@@ -74,7 +75,13 @@ def test_a_nan_stays_in_its_sample(method, size):
     torch.testing.assert_close(actual, expected, equal_nan=True)
 
 
+def test_a_stride_may_step_over_the_whole_input():
+    x, g, geometry = problem(2, 1, 1, (1,), kernel=1, stride=3, padding=2)
+    check_every_quantity(x, g[..., :1], geometry)
+
+
 @pytest.mark.parametrize("size", [(2, 2), (64, 64)])
+@tuned_kernels(False)
 def test_other_devices_never_loop_over_samples_or_read_values(size):
     """A meta tensor has no values, so any synchronisation with the host would raise."""
     x, g, geometry = problem(5, 16, 16, size)

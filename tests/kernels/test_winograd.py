@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eachgrad.kernels import convolution, tuned_kernels
+from eachgrad.kernels.cpu.winograd import launch
 from eachgrad.kernels.switch import forced_lanes
-from eachgrad.kernels.winograd import launch
 from tests.kernels.oracle import (
     assert_near,
     channels_last,
@@ -46,7 +46,7 @@ def always_winograd(threads=1, tiles=32):
         mock.patch.object(launch, "_MOST_ENERGY", 1e12),  # so that no stock kernel hides a fault
         mock.patch.object(convolution, "_gram_is_cheaper", return_value=False),
         mock.patch.object(torch, "get_num_threads", return_value=threads),
-        mock.patch("eachgrad.kernels.threads._openmp_parallel", return_value=None),
+        mock.patch("eachgrad.kernels.cpu.threads._openmp_parallel", return_value=None),
     ):
         yield
     assert buffers
@@ -145,10 +145,10 @@ def test_the_switch_and_other_cases_use_stock_kernels():
     x, g, geometry = problem(2, 16, 16, (16, 16))
 
     def description(geometry=geometry, dtype=torch.float32, device="cpu"):
-        return convolution.describe(x.shape, g.shape, geometry, dtype, device)
+        return convolution.describe(x.to(device, dtype), g.to(device, dtype), geometry)
 
     assert "Winograd" in description()
-    assert "Winograd" not in description(dtype=torch.float64) + description(device="cuda")
+    assert "Winograd" not in description(dtype=torch.float64) + description(device="meta")
     for setting in ("stride", "dilation", "groups"):
         assert "Winograd" not in description(problem(1, 16, 16, (8, 8), **{setting: 2})[2])
     with tuned_kernels(False), mock.patch.object(launch, "scratch", side_effect=AssertionError):

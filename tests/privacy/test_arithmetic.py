@@ -156,7 +156,7 @@ def test_the_last_of_two_threads_puts_the_flags_back():
 @pytest.mark.parametrize("sizes", [(7e17, 2e-23), (2e-23, 7e17), (1e25, 1e-25), (1e15, 1e15)])
 @pytest.mark.parametrize("can_branch", [True, False])
 def test_squares_out_of_range_let_no_record_pass(sizes, positions, tuned, can_branch, monkeypatch):
-    monkeypatch.setattr("eachgrad.kernels.gram.can_branch_on", lambda _: can_branch)
+    monkeypatch.setattr("eachgrad.kernels.waiting.mends_exactly", lambda _: can_branch)
     w = torch.zeros(512, 512, requires_grad=True)
     x, g = (torch.full((1, positions, 512), size) for size in sizes)
     with tuned_kernels(tuned):

@@ -8,45 +8,36 @@ from math import prod
 import torch
 from torch import Tensor
 
+from eachgrad.kernels.dense import flat, squared_lengths, weighted_sums
+from eachgrad.kernels.devices import chunk_values
 from eachgrad.kernels.masking import masked
+from eachgrad.kernels.waiting import mended
 from eachgrad.precision import wide_dtype, widened
 
-CHUNK_VALUES = 2**22  # Dense gradients are formed this many values at a time, or one sample's.
+__all__ = ["Form", "PerSampleMap", "chunks", "flat", "guarded", "squared_lengths"]
+
+CHUNK_VALUES = 2**22  # The host forms dense gradients this many values at a time, or one sample's.
 _GRAM_CHUNKS = 16  # A Gram matrix forms each pair of chunks, so its chunks are longer.
 _ROUNDINGS = 4  # Units in the last place that a weighted sum may be off by.
+_MOST_ERROR = 2.0**-9  # Of a squared norm from Gram matrices, as a share of it.
+_TRUSTED_VARIANCE = 2.0**-5  # As a share of the mean square, from which it is a difference.
+_HOST = torch.device("cpu")
 
 PerSampleMap = Callable[[Tensor], Tensor]
 
 
-def chunks(count: int, values_each: int) -> Iterator[slice]:
-    """Split ``count`` samples into runs of about ``CHUNK_VALUES`` values."""
-    length = max(CHUNK_VALUES // max(values_each, 1), 1)
+def chunks(count: int, values_each: int, device: torch.device = _HOST) -> Iterator[slice]:
+    """Split ``count`` samples into runs of as many values as suit ``device``."""
+    length = max(chunk_values(CHUNK_VALUES, device) // max(values_each, 1), 1)
     return (slice(start, min(start + length, count)) for start in range(0, count, length))
-
-
-def per_sample_view(values: Tensor, like: Tensor) -> Tensor:
-    """``values``, of shape [N], shaped to broadcast against ``like``, of shape [N, ...]."""
-    return values.view(-1, *[1] * (like.dim() - 1))
-
-
-def flat(grads: Tensor) -> Tensor:
-    return grads if grads.dim() == 2 else grads.reshape(len(grads), prod(grads.shape[1:]))
-
-
-def squared_lengths(grads: Tensor) -> Tensor:
-    """The sum of squares over all dimensions but the first."""
-    if grads.dim() == 1:
-        return grads.square()
-    # One long float32 accumulation loses digits, so reduce in two stages.
-    lengths: Tensor = torch.linalg.vector_norm(grads, dim=tuple(range(2, grads.dim())) or 1)
-    return lengths.square() if grads.dim() == 2 else lengths.square().sum(1)
 
 
 class Form(ABC):
     """The gradients ``G[n]``, each of shape ``shape``, of N samples.
 
-    Its tensors are float32 or wider, and hold the samples on dimension 0. ``keep`` and
-    ``direction`` have the shape ``shape``. Every method but ``dense`` returns a fresh tensor.
+    Its tensors hold the samples on dimension 0, and may be as narrow as autocast left them.
+    ``keep`` and ``direction`` have the shape ``shape``. Every result, like ``weights`` and
+    ``direction``, is of ``dtype``, and every one but that of ``dense`` is a fresh tensor.
     """
 
     @property
@@ -81,6 +72,10 @@ class Form(ABC):
         """The dtype of every result: that of the tensors, or float32 if they are narrower."""
         return wide_dtype(self.tensors()[0].dtype)
 
+    @property
+    def device(self) -> torch.device:
+        return self.tensors()[0].device
+
     def widened(self) -> "Form":
         """The same gradients, from tensors of ``dtype``."""
         return self.map(widened) if any(t.itemsize < 4 for t in self.tensors()) else self
@@ -92,12 +87,8 @@ class Form(ABC):
     def select(self, samples: slice | Tensor) -> "Form":
         return self.map(lambda tensor: tensor[samples])
 
-    def without(self, dropped: Tensor) -> "Form":
-        """Zero the samples in the mask ``dropped``, even those that hold NaN."""
-        return self.map(lambda tensor: tensor.masked_fill(per_sample_view(dropped, tensor), 0))
-
     def dense_chunks(self, length: int = 1) -> Iterator[tuple[slice, Tensor]]:
-        for samples in chunks(self.count, prod(self.shape) // length):
+        for samples in chunks(self.count, prod(self.shape) // length, self.device):
             yield samples, self.select(samples).dense()
 
     def squared_norms(self, keep: Tensor | None) -> Tensor:
@@ -105,9 +96,9 @@ class Form(ABC):
         return torch.cat([squared_lengths(masked(part, keep)) for _, part in self.dense_chunks()])
 
     def weighted_sum(self, weights: Tensor | None) -> Tensor:
-        """``Σ weights[n] G[n]``."""
+        """``Σ weights[n] G[n]``, to which a weight of zero adds zero even if ``G[n]`` is NaN."""
         parts = (
-            part.sum(0) if weights is None else (weights[samples] @ flat(part)).view(self.shape)
+            part.sum(0) if weights is None else weighted_sums([part], [weights[samples]])[0]
             for samples, part in self.dense_chunks()
         )
         return reduce(Tensor.add_, parts)
@@ -119,7 +110,18 @@ class Form(ABC):
     def variance(self) -> Tensor:
         """``Σ (G[n] − mean)² / N``."""
         mean = self.weighted_sum(None).div_(self.count)
-        return self.sum_of_squares().div_(self.count).addcmul_(mean, mean, value=-1).clamp_(min=0)
+        squares = self.sum_of_squares().div_(self.count)
+        variance = squares.addcmul(mean, mean, value=-1)
+        is_finite = squares.isfinite() | ~mean.isfinite()
+        if not (variance < squares.mul_(_TRUSTED_VARIANCE)).any() and is_finite.all():
+            return variance
+        # A large mean has cancelled the digits, so take it away before squaring.
+        rest, squares = torch.zeros_like(mean), squares.zero_()
+        for _, part in self.dense_chunks():
+            centred = part - mean
+            rest += centred.sum(0)
+            squares += centred.square_().sum(0)
+        return squares.div_(self.count).sub_(rest.div_(self.count).square_()).clamp_(min=0)
 
     def dot(self, direction: Tensor) -> Tensor:
         """``⟨G[n], direction⟩``, of shape [N]."""
@@ -132,18 +134,21 @@ class Form(ABC):
             first = flat(masked(part, keep))
             others = (
                 first if other == samples else flat(masked(self.select(other).dense(), keep))
-                for other in chunks(self.count, prod(self.shape) // _GRAM_CHUNKS)
+                for other in chunks(self.count, prod(self.shape) // _GRAM_CHUNKS, self.device)
             )
             rows.append(torch.cat([first @ second.T for second in others], dim=1))
         return torch.cat(rows)
 
 
 def guarded(form: Form, total: Tensor, squares: Tensor, trusted_share: float) -> Tensor:
-    """The squared norms ``total``, redone densely where they cancelled most of ``squares``."""
-    doubtful = (~(total >= trusted_share * squares)).nonzero().flatten()
-    if len(doubtful):
+    """The squared norms ``total``, mended where they cancelled most of ``squares``."""
+
+    def densely(samples: Tensor) -> Tensor:
         # The sum that this norm will scale has the rounding error of its larger parts.
-        rounding = _ROUNDINGS * torch.finfo(total.dtype).eps * squares[doubtful].sqrt()
-        norms = Form.squared_norms(form.select(doubtful), None).sqrt()
-        total[doubtful] = (norms + rounding).square()
-    return total
+        rounding = _ROUNDINGS * torch.finfo(total.dtype).eps * squares[samples].sqrt()
+        return (Form.squared_norms(form.select(samples), None).sqrt() + rounding).square()
+
+    def raised() -> Tensor:
+        return total.clamp(min=0).add_(squares, alpha=_MOST_ERROR)
+
+    return mended(total, total >= trusted_share * squares, densely, raised)

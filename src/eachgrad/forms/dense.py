@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from eachgrad.forms.base import Form, PerSampleMap, flat, squared_lengths
-from eachgrad.kernels.masking import masked
+from eachgrad.forms.base import Form, PerSampleMap
+from eachgrad.kernels import dense
+from eachgrad.precision import widened
 
 
 @dataclass(frozen=True)
@@ -25,21 +26,23 @@ class Dense(Form):
         return Dense(change(self.grads))
 
     def dense(self) -> Tensor:
-        return self.grads
+        return widened(self.grads)
 
     def scaled(self, factor: float) -> Form:
-        return Dense(self.grads * factor)
+        return Dense(self.dense() * factor)
 
     def describe(self) -> tuple[str, str]:
-        return "dense", "sum of squares"
+        return "dense", dense.describe(self.grads)
 
     def squared_norms(self, keep: Tensor | None) -> Tensor:
-        return squared_lengths(masked(self.grads, keep))
+        return dense.squared_norms([self.grads], [keep])[0]
 
     def weighted_sum(self, weights: Tensor | None) -> Tensor:
         if weights is None:
-            return self.grads.sum(0)
-        return (weights @ flat(self.grads)).view(self.shape)
+            return self.grads.sum(0, dtype=self.dtype)
+        return dense.weighted_sums([self.grads], [weights])[0]
 
     def variance(self) -> Tensor:
-        return (self.grads - self.grads.mean(0)).square_().mean(0)
+        grads = self.dense()
+        centred = grads - grads.mean(0)
+        return centred.sub_(centred.mean(0)).square_().mean(0)  # The first mean was rounded.

@@ -1,13 +1,15 @@
 """Sums of outer products: the per-sample gradients of a matrix product's weight."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from eachgrad.forms.base import Form, PerSampleMap, chunks, flat, per_sample_view
+from eachgrad.forms.base import Form, PerSampleMap, flat
 from eachgrad.forms.dense import Dense
-from eachgrad.kernels import gram
+from eachgrad.kernels import outer
+from eachgrad.kernels.routes import Route
+from eachgrad.precision import wide_dtype, widened
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,8 @@ class Outer(Form):
         return self.positions == 1 and self.left.dim() == 3
 
     @property
-    def _gram_is_cheaper(self) -> bool:
-        rows, columns = self.shape[-2:]
-        return self.positions == 1 or self.positions * (rows + columns) < rows * columns
+    def dtype(self) -> torch.dtype:
+        return wide_dtype(torch.promote_types(self.left.dtype, self.right.dtype))
 
     def tensors(self) -> list[Tensor]:
         return [self.left, self.right]
@@ -42,39 +43,31 @@ class Outer(Form):
         return Outer(change(self.left), change(self.right), self.gradient)
 
     def dense(self) -> Tensor:
-        return self.left.mT @ self.right
+        return outer.products(self.left, self.right)
 
     def compacted(self) -> Form:
-        return self if self._gram_is_cheaper else Dense(self.dense())
+        if outer.route(self.left, self.right) is not Route.WRITTEN:
+            return self
+        if self.gradient == 1:  # In a linear layer's own order, so that the sum needs no copy.
+            return Dense(outer.written_out(self.right, self.left).mT)
+        return Dense(outer.written_out(self.left, self.right))
 
     def scaled(self, factor: float) -> Form:
-        return self._with_smaller_side(lambda side: side * factor)
+        if self.left.shape[-1] <= self.right.shape[-1]:
+            return replace(self, left=widened(self.left) * factor)
+        return replace(self, right=widened(self.right) * factor)
 
     def describe(self) -> tuple[str, str]:
-        kernel = "Gram matrices" if self._gram_is_cheaper else "batched product"
-        return "outer products", "product of norms" if self.positions == 1 else kernel
+        return "outer products", outer.describe(self.left, self.right)
 
     def squared_norms(self, keep: Tensor | None) -> Tensor:
-        if keep is None and self._is_rank_one:
-            return gram.squared_norms(self.left, self.right)
-        if keep is None and self._gram_is_cheaper:
-            values_each = self.left[0].numel() // self.left.shape[-1] * self.positions
-            parts = [
-                gram.squared_norms(*(side[samples].flatten(0, -3) for side in self.tensors()))
-                for samples in chunks(self.count, values_each)
-            ]
-            return torch.cat(parts).view(self.count, -1).sum(1)
         if keep is not None and self._is_rank_one:
             left, right = self._squares()
             return (left @ keep.to(left.dtype)).mul_(right).sum(1)
-        return super().squared_norms(keep)
+        return outer.squared_norms(self.left, self.right, keep)
 
     def weighted_sum(self, weights: Tensor | None) -> Tensor:
-        form = self
-        if weights is not None:
-            form = self._with_smaller_side(lambda side: side * per_sample_view(weights, side))
-        left, right = (side.movedim(0, -3).flatten(-3, -2) for side in form.tensors())
-        return left.mT @ right
+        return outer.weighted_sum(self.left, self.right, weights)
 
     def sum_of_squares(self) -> Tensor:
         if not self._is_rank_one:
@@ -85,23 +78,18 @@ class Outer(Form):
     def dot(self, direction: Tensor) -> Tensor:
         if self.left.dim() > 3:
             return super().dot(direction)
-        return flat((self.left @ direction).mul_(self.right)).sum(1)
+        return flat((self.left.to(self.dtype) @ direction).mul_(self.right)).sum(1)
 
     def gram(self, keep: Tensor | None) -> Tensor:
         if keep is not None or not self._is_rank_one:
             return super().gram(keep)
-        left, right = self.left[:, 0], self.right[:, 0]
+        left, right = (side[:, 0].to(self.dtype) for side in self.tensors())
         return (left @ left.T).mul_(right @ right.T)
 
     def _squares(self) -> tuple[Tensor, Tensor]:
         """The squared factors, balanced first so that neither overflows or underflows alone."""
-        left, right = self.left[:, 0], self.right[:, 0]
+        left, right = (side[:, 0].to(self.dtype) for side in self.tensors())
         largest = [side.abs().amax(1, keepdim=True) for side in (left, right)]
         balance = largest[1].sqrt() / largest[0].sqrt()
         balance = torch.where((largest[0] > 0) & (largest[1] > 0), balance, 1)
         return (left * balance).square_(), (right / balance).square_()
-
-    def _with_smaller_side(self, change: PerSampleMap) -> "Outer":
-        if self.left.shape[-1] <= self.right.shape[-1]:
-            return Outer(change(self.left), self.right, self.gradient)
-        return Outer(self.left, change(self.right), self.gradient)

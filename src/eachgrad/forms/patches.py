@@ -9,6 +9,7 @@ from eachgrad.forms.base import Form, PerSampleMap
 from eachgrad.forms.dense import Dense
 from eachgrad.kernels import convolution
 from eachgrad.kernels.convolution import Geometry
+from eachgrad.precision import widened
 
 
 @dataclass(frozen=True)
@@ -51,15 +52,20 @@ class Patches(Form):
         return reduce(Tensor.add_, (convolution.weight_grads(*p, self.geometry) for p in pairs))
 
     def compacted(self) -> Form:
-        smaller = self.count * self.geometry.weight_size <= self.images.numel() + self.grads.numel()
-        return Dense(self.dense()) if smaller else self
+        if not self._is_one_volume:
+            held = self.images.numel() + self.grads.numel()
+            return Dense(self.dense()) if self.count * self.geometry.weight_size <= held else self
+        operands = self._operands()
+        if not convolution.is_worth_writing_out(*operands):
+            return self
+        return Dense(convolution.written_out(*operands).reshape(self.count, *self.shape))
 
     def scaled(self, factor: float) -> Form:
-        return replace(self, grads=self.grads * factor)
+        return replace(self, grads=widened(self.grads) * factor)
 
     def describe(self) -> tuple[str, str]:
-        x, g, geometry = (self if self._is_one_volume else self.map(lambda t: t[:, :1]))._operands()
-        return "patches", convolution.describe(x.shape, g.shape, geometry, x.dtype, x.device)
+        operands = (self if self._is_one_volume else self.map(lambda t: t[:, :1]))._operands()
+        return "patches", convolution.describe(*operands)
 
     def squared_norms(self, keep: Tensor | None) -> Tensor:
         if not self._is_one_volume:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from eachgrad.forms.base import Form, PerSampleMap, guarded
 from eachgrad.forms.patches import Patches
-from eachgrad.kernels.gram import can_branch_on
+from eachgrad.kernels.waiting import mends_exactly
 
 # With more positions than this, one more convolution costs more than a few dense passes.
 _MOST_POSITIONS = 128
@@ -35,7 +35,7 @@ class Standardised(Form):
         if not isinstance(inner, Patches) or len(self.unit) != self.shape[0]:
             return None
         positions = inner.grads.shape[1] * prod(inner.grads.shape[3:])
-        return inner if 0 < positions <= _MOST_POSITIONS and can_branch_on(inner.grads) else None
+        return inner if 0 < positions <= _MOST_POSITIONS and mends_exactly(self.device) else None
 
     def _projected(self, grads: Tensor) -> Tensor:
         """Apply the map, which is symmetric, to [samples, *shape]."""
@@ -65,7 +65,8 @@ class Standardised(Form):
         inner = self._patches
         if keep is not None or inner is None:
             return super().squared_norms(keep)
-        unit, inverse = self.unit.to(inner.grads.dtype), self.inverse.to(inner.grads.dtype)
+        inner = inner.map(lambda tensor: tensor.to(self.dtype))
+        unit, inverse = self.unit.to(self.dtype), self.inverse.to(self.dtype)
         scaled = replace(inner, grads=inner.grads * inverse.view(-1, *[1] * (len(self.shape) - 2)))
         squares = scaled.squared_norms(None)
         along_one, along_unit = _row_products(scaled, unit.view(self.shape))

@@ -15,6 +15,8 @@ from eachgrad.forms.dense import Dense
 from eachgrad.forms.moved import Moved, Piece
 from eachgrad.forms.outer import Outer
 from eachgrad.forms.rows import Rows
+from eachgrad.kernels import outer
+from eachgrad.precision import widened
 
 # Cross terms that cancel the squares down to this share have left too few digits to clip by.
 _TRUSTED_SHARE = 2.0**-4
@@ -32,11 +34,14 @@ class Total(Form):
         return self.parts[0].shape
 
     @property
-    def _tied_table(self) -> tuple[Rows, Outer] | None:
+    def _tied_table(self) -> tuple[Rows, Outer | Dense] | None:
         """A language model's embedding and output layer."""
-        kinds: dict[type, Any] = {type(part): part for part in self.parts}
-        is_tied = len(self.parts) == 2 and kinds.keys() == {Rows, Outer}
-        return (kinds[Rows], kinds[Outer]) if is_tied else None
+        match self.parts:
+            case (Rows() as rows, Outer() | Dense() as head):
+                return rows, head
+            case (Outer() | Dense() as head, Rows() as rows):
+                return rows, head
+        return None
 
     def tensors(self) -> list[Tensor]:
         return [tensor for part in self.parts for tensor in part.tensors()]
@@ -83,13 +88,16 @@ class Total(Form):
         return reduce(torch.add, (part.gram(keep) for part in self.parts))
 
 
-def _cross_term(rows: Rows, outer: Outer) -> Tensor:
-    """``⟨rows[n], outer[n]⟩``, which needs only the looked-up rows of ``outer[n]``."""
+def _cross_term(rows: Rows, head: Outer | Dense) -> Tensor:
+    """``⟨rows[n], head[n]⟩``, which needs only the looked-up rows of ``head[n]``."""
+    if isinstance(head, Dense):
+        looked_up = head.grads.gather(1, rows.indices[..., None].expand_as(rows.values))
+        return (looked_up * widened(rows.values)).sum(2).sum(1)
     terms = []
-    for samples in chunks(rows.count, outer.positions * rows.indices.shape[1]):
-        indices = rows.indices[samples, None].expand(-1, outer.positions, -1)
-        products = outer.right[samples] @ rows.values[samples].mT
-        terms.append(flat(products.mul_(outer.left[samples].gather(2, indices))).sum(1))
+    for samples in chunks(rows.count, head.positions * rows.indices.shape[1], rows.device):
+        indices = rows.indices[samples, None].expand(-1, head.positions, -1)
+        products = outer.products(head.right[samples].mT, rows.values[samples].mT)
+        terms.append(flat(products.mul_(head.left[samples].gather(2, indices))).sum(1))
     return torch.cat(terms)
 
 
@@ -98,9 +106,9 @@ def combine(forms: Sequence[Form]) -> Form:
     if len(forms) == 1:
         return forms[0]
     alike: dict[Hashable, list[Form]] = defaultdict(list)
-    dtype = reduce(torch.promote_types, (form.tensors()[0].dtype for form in forms))
+    dtype = reduce(torch.promote_types, (form.dtype for form in forms))
     for form in forms:
-        if form.tensors()[0].dtype != dtype:
+        if form.dtype != dtype:
             form = form.map(
                 lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor
             )
@@ -128,7 +136,7 @@ def _merge(group: Sequence[Any]) -> Form:
     if isinstance(first, Moved):
         return Moved(combine([form.inner for form in group]), first.move)
     if isinstance(first, Dense):
-        return Dense(reduce(torch.add, (form.grads for form in group)))
+        return Dense(reduce(torch.add, (form.grads for form in group[1:]), first.dense()))
     # Further uses are further positions, or further look-ups.
     if isinstance(first, Outer):
         left, right = zip(*((form.left, form.right) for form in group), strict=True)

@@ -1,21 +1,23 @@
 """The result of ``per_sample``: every quantity, from the forms and regions of one pass."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
 from eachgrad.errors import EachgradError
-from eachgrad.forms import Form
+from eachgrad.forms import Dense, Form
 from eachgrad.gradients import arguments
 from eachgrad.gradients.full_precision import full_precision
 from eachgrad.gradients.regions import Region
 from eachgrad.graph.passes import explaining_autograd_errors
-from eachgrad.kernels.gram import can_branch_on
+from eachgrad.kernels import dense
 from eachgrad.kernels.masking import masked
 from eachgrad.precision import wide_dtype
+
+_ALL = slice(None)
 
 
 @contextmanager
@@ -69,12 +71,23 @@ class Source:
         with exact_arithmetic(self.device), full_precision:
             yield
 
-    def pieces(self, regions: Sequence[Region] | None = None) -> Iterator[tuple[str, slice, Form]]:
+    def written_out(self) -> dict[str, Dense]:
+        """The forms that a device can read all together."""
+        return {name: self._take(name) for name, f in [*self.forms.items()] if type(f) is Dense}
+
+    def _take(self, name: str) -> Any:
+        if not self.is_last_read:
+            return self.forms[name]
+        self._versions, self.is_spent = [], True
+        return self.forms.pop(name)
+
+    def pieces(
+        self, regions: Sequence[Region] | None = None, without: Collection[str] = ()
+    ) -> Iterator[tuple[str, slice, Form]]:
         """Each parameter's gradients, whole or for one run of samples after another."""
-        if self.is_last_read:
-            self._versions, self.is_spent = [], True
-        for name in list(self.forms):
-            yield name, slice(None), self.forms.pop(name) if self.is_last_read else self.forms[name]
+        self.is_spent |= self.is_last_read
+        for name in [name for name in self.forms if name not in without]:
+            yield name, _ALL, self._take(name)
         for region in self.regions if regions is None else regions:
             for samples, forms in region.pieces():
                 for name, form in forms.items():
@@ -157,7 +170,11 @@ class PerSampleGradients:
         source = self._source
         with self._reading():
             parts: dict[str, list[Tensor]] = {name: [] for name in source.parameters}
-            for name, _, form in source.pieces():
+            written = source.written_out()
+            grads, keeps = [f.grads for f in written.values()], list(map(self._keep.get, written))
+            for name, found in zip(written, dense.squared_norms(grads, keeps), strict=True):
+                parts[name].append(found)
+            for name, _, form in source.pieces(without=written):
                 parts[name].append(form.squared_norms(self._keep.get(name)))
             squares = {name: self._joined(name, runs) for name, runs in parts.items()}
             if by_parameter:
@@ -173,19 +190,28 @@ class PerSampleGradients:
         source = self._source
         by_name = self._weights_by_name(weights)
         with self._reading():
-            sums: dict[str, Tensor] = {}
+            sums = {} if weights is None else self._written_sums(by_name)
             by_pieces = []
             for region in source.regions:
                 first, *others = (by_name[name] for name in region.targets)
                 if region.can_sum_first and all(other is first for other in others):
-                    seeds = {edge: first.sum(form) for edge, form in region.seeds.items()}
+                    seeds = {
+                        e: f.weighted_sum(_weights_for(f, first)) for e, f in region.seeds.items()
+                    }
                     pulled = (grad.clone() for grad in region.pull(seeds))
                     sums.update(zip(region.targets, pulled, strict=True))
                 else:
                     by_pieces.append(region)
-            for name, samples, form in source.pieces(by_pieces):
-                accumulate(sums, {name: by_name[name].sum(form, samples)})
+            for name, samples, form in source.pieces(by_pieces, without=set(sums)):
+                own = _weights_for(form, by_name[name], samples)
+                accumulate(sums, {name: form.weighted_sum(own)})
             return self._complete(sums)
+
+    def _written_sums(self, weights: Mapping[str, Any]) -> dict[str, Tensor]:
+        forms = self._source.written_out()
+        each = [weights[name].to(form.device, form.dtype) for name, form in forms.items()]
+        sums = dense.weighted_sums([form.grads for form in forms.values()], each)
+        return dict(zip(forms, sums, strict=True))
 
     def _last_sum(self, weights: Tensor | Mapping[str, Tensor]) -> dict[str, Tensor]:
         """``sum``, with the results in memory that the activations give up. Nothing may follow."""
@@ -223,7 +249,7 @@ class PerSampleGradients:
         with self._reading():
             parts: dict[str, list[Tensor]] = {name: [] for name in source.parameters}
             for name, _, form in source.pieces():
-                along = direction[name].to(form.tensors()[0])
+                along = direction[name].to(form.device, form.dtype)
                 parts[name].append(form.dot(masked(along, self._keep.get(name))))
             return self._total([self._joined(name, runs) for name, runs in parts.items()])
 
@@ -243,16 +269,16 @@ class PerSampleGradients:
 
     def _weights_by_name(
         self, weights: Tensor | Mapping[str, Tensor] | None
-    ) -> dict[str, "_Weights"]:
+    ) -> dict[str, Tensor | None]:
         names, meaning = self._source.parameters, "one weight per sample"
         if not isinstance(weights, Mapping):
             if weights is not None:
                 arguments.check_shape("weights", weights, (len(self),), meaning)
-            return dict.fromkeys(names, _Weights(weights))
+            return dict.fromkeys(names, None if weights is None else weights.detach())
         arguments.check_names("weights", weights, names, complete=True)
         for name, values in weights.items():
             arguments.check_shape(f"weights['{name}']", values, (len(self),), meaning)
-        return {name: _Weights(values) for name, values in weights.items()}
+        return {name: values.detach() for name, values in weights.items()}
 
     def _joined(self, name: str, runs: Sequence[Tensor]) -> Tensor:
         """One value per sample, from the runs of samples."""
@@ -275,22 +301,11 @@ class PerSampleGradients:
         return results
 
 
-class _Weights:
-    """Sample weights, and which of them are zero: 0 × NaN is NaN, so those are taken out first."""
-
-    def __init__(self, values: Tensor | None) -> None:
-        self._values = None if values is None else values.detach()
-        self._dropped = None if values is None else values == 0
-        if self._dropped is not None and can_branch_on(self._dropped) and not self._dropped.any():
-            self._dropped = None
-
-    def sum(self, form: Form, samples: slice = slice(None)) -> Tensor:
-        if self._values is None:
-            return form.weighted_sum(None)
-        like = form.tensors()[0]
-        if self._dropped is not None:
-            form = form.without(self._dropped[samples].to(like.device))
-        return form.weighted_sum(self._values[samples].to(like))
+def _weights_for(form: Form, weights: Tensor | None, samples: slice = _ALL) -> Tensor | None:
+    if weights is None:
+        return None
+    own = weights if samples == _ALL else weights[samples]
+    return own.to(form.device, form.dtype)
 
 
 def accumulate(sums: dict[str, Tensor], terms: Mapping[str, Tensor]) -> None:

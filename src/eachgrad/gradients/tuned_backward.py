@@ -14,8 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from eachgrad.gradients.plan import Plan
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Node
-from eachgrad.kernels.convolution import Geometry, tuned_input_grads
-from eachgrad.kernels.switch import tuned_enabled
+from eachgrad.kernels.convolution import Geometry, may_tune_input_grads, tuned_input_grads
 
 _INPUT_ONLY = [True, False, False]
 
@@ -38,7 +37,7 @@ def _suits(plan: Plan, node: Node) -> bool:
     if nodes.operation(node) != "Convolution" or (node, 0) not in plan.ownership.layouts:
         return False
     output = nodes.metadata((node, 0))
-    if output.device.type != "cpu" or output.dtype != torch.float32:
+    if not may_tune_input_grads(output.device, output.dtype):
         return False
     # Within a tile, rounding errors and NaN spread, so each image must be one sample's.
     axis = plan.ownership.layouts[node, 0].axis(tuple(output.shape))
@@ -52,14 +51,16 @@ def _suits(plan: Plan, node: Node) -> bool:
 def tuning(plan: Plan) -> Iterator[dict[Node, Callable[[], None]]]:
     """Yield, for each node to be tuned, what its last pre-hook must call."""
     engine: Any = torch._C
+    # torch 2.10 pops a freed object if the stack held the last reference to it.
+    mode = _TunedConvolution()  # type: ignore[no-untyped-call]
 
     def start() -> None:
-        engine._push_on_torch_dispatch_stack(_TunedConvolution())  # type: ignore[no-untyped-call]
+        engine._push_on_torch_dispatch_stack(mode)
 
     def finish(*_: object) -> None:
         engine._pop_torch_dispatch_stack(None)
 
-    tuned = [node for node in plan.running if _suits(plan, node)] if tuned_enabled() else []
+    tuned = [node for node in plan.running if _suits(plan, node)]
     with ExitStack() as hooks:
         for node in tuned:
             hooks.enter_context(node.register_hook(finish))

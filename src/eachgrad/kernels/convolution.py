@@ -1,63 +1,121 @@
 """Per-sample gradients of a convolution's weight, each quantity by the cheapest exact kernel.
 
 Throughout, x is the input, [samples, in, *size], and g is the output's gradient,
-[samples, out, *size']: any strides, one to three spatial dimensions, both float32 or both float64.
+[samples, out, *size']: any strides and float dtypes, and one to three spatial dimensions.
 For a transposed convolution, swap them; x may then be larger than the output positions need.
+Every result but that of `written_out` is float32 or wider.
 """
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from eachgrad.kernels import stock_convolution as stock
+from eachgrad.kernels import cpu, cuda, dense, gram, routes
+from eachgrad.kernels.cpu.winograd import launch as winograd
+from eachgrad.kernels.devices import as_factors, is_cuda, written_dtype
 from eachgrad.kernels.geometry import Geometry
-from eachgrad.kernels.stock_convolution import patches
-from eachgrad.kernels.switch import can_tune, recorded, tuned_enabled
-from eachgrad.kernels.winograd import launch as winograd
+from eachgrad.kernels.routes import Route
+from eachgrad.kernels.stock import convolution as stock
+from eachgrad.kernels.stock.convolution import patches
+from eachgrad.kernels.stock.products import without_weightless
+from eachgrad.precision import wide_dtype
 
 __all__ = [
     "Geometry",
     "describe",
+    "describe_norms",
+    "is_worth_writing_out",
+    "may_tune_input_grads",
     "patches",
+    "product_norms",
     "squared_norms",
     "sum_of_squares",
     "tuned_input_grads",
     "weight_grads",
     "weighted_sum",
+    "written_out",
 ]
+
+
+def is_worth_writing_out(x: Tensor, g: Tensor, geometry: Geometry) -> bool:
+    """Whether the gradients are better kept than their factors."""
+    if is_cuda(x.device):
+        return _route_on_a_gpu(x, g, geometry) is Route.WRITTEN
+    return len(x) * geometry.weight_size <= x.numel() + g.numel()
 
 
 def weight_grads(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
     """Return every sample's gradient: a fresh [samples, *weight shape] tensor of any strides."""
-    kernel = winograd.weight_grads if _tuned(x, g, geometry) else stock.weight_grads
-    return kernel(x, g, geometry)
+    x, g = as_factors(x, g)
+    return _weight_grads(x, g, geometry, wide_dtype(x.dtype))
+
+
+def written_out(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
+    """The same to keep: on a GPU, bfloat16 may stay so, as it does in a plain step."""
+    x, g = as_factors(x, g)
+    return _weight_grads(x, g, geometry, written_dtype(x.dtype))
+
+
+def _weight_grads(x: Tensor, g: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
+    if _suits_triton_writing(x, g, geometry, dtype):
+        from eachgrad.kernels.cuda import convolution as tuned
+
+        return tuned.weight_grads(x, g, geometry, dtype)
+    if _suits_winograd(x, g, geometry):
+        return winograd.weight_grads(x, g, geometry)
+    return stock.weight_grads(x, g, geometry, dtype)
 
 
 def squared_norms(x: Tensor, g: Tensor, geometry: Geometry, keep: Tensor | None = None) -> Tensor:
     """Return each gradient's squared norm over the coordinates in `keep`, shape [samples]."""
-    tuned = _tuned(x, g, geometry)
-    if keep is None and _gram_is_cheaper(x.shape, g.shape, geometry, tuned):
-        return stock.gram_norms(x, g, geometry)
-    return (winograd.squared_norms if tuned else stock.dense_norms)(x, g, geometry, keep)
+    x, g = as_factors(x, g)
+    if keep is None and _gram_is_cheaper(x, g, geometry):
+        return gram.patch_norms(x, g, geometry)
+    return product_norms(x, g, geometry, keep)
+
+
+def product_norms(x: Tensor, g: Tensor, geometry: Geometry, keep: Tensor | None) -> Tensor:
+    """The same from the gradients themselves, which are not kept."""
+    x, g = as_factors(x, g)
+    if cuda.suits(x, g):
+        from eachgrad.kernels.cuda import convolution as tuned
+
+        return tuned.squared_norms(x, g, geometry, keep)
+    kernel = winograd.squared_norms if _suits_winograd(x, g, geometry) else stock.dense_norms
+    return kernel(x, g, geometry, keep)
 
 
 def weighted_sum(x: Tensor, g: Tensor, geometry: Geometry, weights: Tensor | None) -> Tensor:
-    """Return the sum over samples of weights[n] times sample n's gradient."""
-    tuned = _tuned(x, g, geometry) and not recorded(weights)
-    return (winograd.weighted_sum if tuned else stock.weighted_sum)(x, g, geometry, weights)
+    """Return Σ weights[n] times sample n's gradient. A weight of zero gives zero, even for NaN."""
+    x, g = as_factors(x, g)
+    given = [x, g] if weights is None else [x, g, weights]
+    if cuda.suits(*given):
+        from eachgrad.kernels.cuda import convolution as tuned
+
+        ones = x.new_ones(len(x), dtype=torch.float32) if weights is None else weights
+        return tuned.weighted_sum(x, g, geometry, ones)
+    if _suits_winograd(x, g, geometry) and cpu.suits(*given):
+        x, g = (x, g) if weights is None else without_weightless(weights, x, g)
+        return winograd.weighted_sum(x, g, geometry, weights)
+    return stock.weighted_sum(x, g, geometry, weights)
 
 
 def sum_of_squares(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
     """Return the sum over samples of the squared gradients, in the weight's shape."""
-    kernel = winograd.sum_of_squares if _tuned(x, g, geometry) else stock.sum_of_squares
+    x, g = as_factors(x, g)
+    kernel = winograd.sum_of_squares if _suits_winograd(x, g, geometry) else stock.sum_of_squares
     return kernel(x, g, geometry)
+
+
+def may_tune_input_grads(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `tuned_input_grads` is worth asking."""
+    return cpu.serves(device, dtype)
 
 
 def tuned_input_grads(x: Tensor, g: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
     """Return the gradient of x, or None if no tuned kernel suits. Only x's layout is read."""
-    if not (_tuned(x, g, geometry) and can_tune(weight)) or recorded(weight):
+    if not (_suits_winograd(x, g, geometry) and cpu.suits(weight)):
         return None
     channels_last = any(t.stride(1) == 1 and not t.is_contiguous() for t in (x, weight))
     if channels_last:
@@ -68,31 +126,60 @@ def tuned_input_grads(x: Tensor, g: Tensor, weight: Tensor, geometry: Geometry) 
     return result
 
 
-def describe(
-    x_shape: Sequence[int],
-    g_shape: Sequence[int],
-    geometry: Geometry,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> str:
+def describe(x: Tensor, g: Tensor, geometry: Geometry) -> str:
     """Name the kernels behind the unmasked norms and their sum."""
-    tunable = dtype == torch.float32 and torch.device(device).type == "cpu" and tuned_enabled()
-    tuned = tunable and winograd.pays(g_shape, geometry)
-    if _gram_is_cheaper(x_shape, g_shape, geometry, tuned):
-        return f"{stock.GRAM}, tuned Winograd sum" if tuned else stock.GRAM
-    return (
-        "tuned Winograd" if tuned else stock.dense_method(g_shape, geometry, torch.device(device))
-    )
+    x, g = as_factors(x, g)
+    if cuda.suits(x, g):
+        return _describe_triton(x, g, geometry)
+    if not _gram_is_cheaper(x, g, geometry):
+        return describe_norms(x, g, geometry)
+    return Route.GRAM.value + ", tuned Winograd sum" * _suits_winograd(x, g, geometry)
 
 
-def _tuned(x: Tensor, g: Tensor, geometry: Geometry) -> bool:
-    wanted = winograd.pays(g.shape, geometry) and x.numel() > 0 and g.numel() > 0
-    return wanted and can_tune(x, g) and not recorded(x, g)
+def describe_norms(x: Tensor, g: Tensor, geometry: Geometry) -> str:
+    """Name the kernel behind `product_norms`."""
+    if cuda.suits(x, g):
+        from eachgrad.kernels.cuda import convolution as tuned
+
+        if tuned.squared_norms.is_chosen(x, g, geometry, None):
+            return tuned.squared_norms.name
+    is_winograd = _suits_winograd(x, g, geometry)
+    return "tuned Winograd" if is_winograd else stock.dense_method(g.shape, geometry, x.device)
 
 
-def _gram_is_cheaper(
-    x_shape: Sequence[int], g_shape: Sequence[int], geometry: Geometry, tuned: bool
-) -> bool:
-    direct = math.prod(g_shape[2:]) * geometry.weight_size
-    forming = winograd.cost(g_shape, geometry) if tuned else direct
-    return stock.gram_cost(x_shape, g_shape, geometry) < forming
+def _describe_triton(x: Tensor, g: Tensor, geometry: Geometry) -> str:
+    from eachgrad.kernels.cuda import convolution as tuned
+
+    route, dtype = _route_on_a_gpu(x, g, geometry), written_dtype(x.dtype)
+    if route is Route.WRITTEN:
+        given, kernel = (x, g, geometry, dtype), stock.dense_method(g.shape, geometry, x.device)
+        if _suits_triton_writing(*given) and tuned.weight_grads.is_chosen(*given):
+            kernel = tuned.weight_grads.name
+        return f"{kernel}, {dense.describe(x.new_empty(1, 1, dtype=dtype))}"
+    kernel = route.value if route is Route.GRAM else describe_norms(x, g, geometry)
+    weights = x.new_empty(len(x), dtype=torch.float32)
+    is_tuned = tuned.weighted_sum.is_chosen(x, g, geometry, weights)
+    return f"{kernel}, {tuned.weighted_sum.name}" if is_tuned else kernel
+
+
+def _suits_triton_writing(x: Tensor, g: Tensor, geometry: Geometry, dtype: torch.dtype) -> bool:
+    is_for_cublas = geometry.is_pointwise and dtype == x.dtype
+    return not is_for_cublas and cuda.suits(x, g)
+
+
+def _suits_winograd(x: Tensor, g: Tensor, geometry: Geometry) -> bool:
+    return winograd.pays(g.shape, geometry) and x.numel() > 0 and g.numel() > 0 and cpu.suits(x, g)
+
+
+def _route_on_a_gpu(x: Tensor, g: Tensor, geometry: Geometry) -> Route:
+    tile = geometry.weight_shape[0] // geometry.groups, geometry.patch_size, geometry.groups
+    held, itemsize = math.prod(x.shape[1:]) + math.prod(g.shape[1:]), max(x.itemsize, g.itemsize)
+    return routes.cheapest(math.prod(g.shape[2:]), *tile, held, itemsize)
+
+
+def _gram_is_cheaper(x: Tensor, g: Tensor, geometry: Geometry) -> bool:
+    if is_cuda(x.device):
+        return _route_on_a_gpu(x, g, geometry) is Route.GRAM
+    direct = math.prod(g.shape[2:]) * geometry.weight_size
+    forming = winograd.cost(g.shape, geometry) if _suits_winograd(x, g, geometry) else direct
+    return stock.gram_cost(x.shape, g.shape, geometry) < forming

@@ -29,6 +29,11 @@ class Geometry:
         steps, zeros, gaps = (tuple(s) * (dims // len(s)) for s in (stride, padding, dilation))
         return cls(tuple(weight_shape), steps, zeros, gaps, groups)
 
+    @classmethod
+    def of_product(cls, rows: int, columns: int, groups: int = 1) -> "Geometry":
+        """A linear layer, as a convolution of one tap along its positions."""
+        return cls((groups * rows, columns, 1), (1,), (0,), (1,), groups)
+
     def stacked(self) -> "Geometry":
         """The same convolution, applied to each slice of a new first spatial dimension."""
         shape = (*self.weight_shape[:2], 1, *self.kernel)
@@ -39,6 +44,11 @@ class Geometry:
     @property
     def kernel(self) -> tuple[int, ...]:
         return tuple(self.weight_shape[2:])
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output position reads the same input position, and no other."""
+        return set(self.kernel + self.stride) == {1} and not any(self.padding)
 
     @property
     def patch_size(self) -> int:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from eachgrad.kernels.switch import can_tune, recorded
+from eachgrad.kernels import cpu
 
 
 def masked(values: Tensor, keep: Tensor | None, *, spare: bool = False) -> Tensor:
@@ -13,7 +13,7 @@ def masked(values: Tensor, keep: Tensor | None, *, spare: bool = False) -> Tenso
     """
     if keep is None:
         return values
-    if can_tune(values) and can_tune(keep, dtype=torch.bool) and not recorded(values):
+    if cpu.suits(values) and cpu.suits(keep, dtype=torch.bool):
         # The CPU's `where` branches on each value. Multiplying the bits by 0 or 1 does not.
         bits = values.view(torch.int32)
         in_place = spare and values.is_contiguous()

@@ -1,7 +1,9 @@
 """GroupNorm with an activation from stock operations, for any device and dtype.
 
-Both functions can be differentiated and batched. They are the twins of those in `group_norm`.
+`forward` and `backward` can be differentiated and batched.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,3 +82,21 @@ def backward(
     slope = (weight_grad * scale).sum(2, keepdim=True) * (inverse * inverse / count)
     x_grad = grad * (inverse * scale) - centred * slope - shift
     return x_grad.reshape(x.shape), weight_grad.reshape(weight.shape), bias_grad.reshape(bias.shape)
+
+
+def both_ways(
+    x: Tensor, grad: Tensor, weight: Tensor, bias: Tensor, *settings: Any
+) -> tuple[Tensor, ...]:
+    """The output and the three gradients, by the very kernels that `forward` and autograd run."""
+    (groups, eps, activation), aten = settings, torch.ops.aten
+    wide, grad = x.float().contiguous(), grad.float().contiguous()
+    sizes = *x.shape[:2], x[0, 0].numel(), groups
+    z, mean, inverse = aten.native_group_norm(wide, weight, bias, *sizes, eps)
+    if activation is not None:
+        is_relu = activation == "relu"
+        grad = aten.threshold_backward(grad, z, 0) if is_relu else aten.silu_backward(grad, z)
+    grads = aten.native_group_norm_backward(grad, wide, mean, inverse, weight, *sizes, [True] * 3)
+    results = (
+        packed(t, is_channels_last(x)).to(x.dtype) for t in (activate(z, activation), grads[0])
+    )
+    return *results, *grads[1:]

@@ -48,23 +48,18 @@ def tuned_enabled() -> bool:
     return enabled
 
 
-def can_tune(*tensors: Tensor, dtype: torch.dtype = torch.float32) -> bool:
-    """Whether tuned kernels are on and these are plain tensors of `dtype` in the CPU's memory."""
+def can_tune(*tensors: Tensor) -> bool:
+    """Whether tuned kernels are on, and these are plain memory that autograd need not follow."""
+    records = torch.is_grad_enabled()
     plain = all(
         type(tensor) in (Tensor, nn.Parameter)
-        and tensor.dtype == dtype
-        and tensor.is_cpu
         and tensor.layout == torch.strided
+        and not (records and tensor.requires_grad)
         and torch._C._has_storage(tensor)  # false under vmap
         and not (tensor.is_neg() or tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
         for tensor in tensors
     )
     return plain and tuned_enabled() and not torch.compiler.is_compiling()
-
-
-def recorded(*tensors: Tensor | None) -> bool:
-    """Whether autograd would record an operation on these, which a tuned kernel does not do."""
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 def vector_lanes() -> int:

@@ -1,15 +1,12 @@
 """The tuned GroupNorm kernels as an autograd operation."""
 
-from functools import cache
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from eachgrad.kernels import group_norm as kernels
 from eachgrad.kernels import stock_group_norm as stock
-from eachgrad.kernels.switch import can_tune
 from eachgrad.nn._eager import is_plain_eager
 from eachgrad.precision import cast, widened
 from eachgrad.rules import sample_dims
@@ -25,12 +22,19 @@ _OPERATORS.define(
 )
 
 
-def is_eligible(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
+def is_eligible(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    groups: int = 1,
+    activation: str | None = None,
+) -> bool:
     if torch.compiler.is_compiling():  # before any size is compared, which would add a guard
         return False
     # The stock path would copy any other layout there and back.
     pays = x.numel() * (1 if x.is_contiguous() else 3) >= FEWEST_VALUES
-    return pays and _can_run([x], [tensor for tensor in (weight, bias) if tensor is not None])
+    parameters = [tensor for tensor in (weight, bias) if tensor is not None]
+    return pays and _can_run([x], parameters) and kernels.is_chosen(x, groups, activation)
 
 
 def forward(
@@ -49,7 +53,7 @@ def forward(
         else parameter.expand(x.shape[:2])
         for parameter, default in ((weight, 1.0), (bias, 0.0))
     ]
-    arguments = _packed(x), *rows, groups, eps, activation
+    arguments = stock.packed(x, stock.is_channels_last(x)), *rows, groups, eps, activation
     output: Tensor = TunedGroupNorm.apply(*arguments)  # type: ignore[no-untyped-call]
     return output
 
@@ -79,7 +83,7 @@ class TunedGroupNorm(torch.autograd.Function):
         # Hooks on saved tensors may hand them back with other strides or less precision.
         intact = statistics.dtype == torch.float64 and x.shape == grad.shape
         if intact and not torch.is_grad_enabled() and _can_run([grad, x], [weight, bias]):
-            grads = _kernels().backward(grad, _packed(x), weight, bias, statistics, ctx.activation)
+            grads = kernels.backward(grad, x, weight, bias, statistics, ctx.activation)
         else:
             tensors = widened(grad), widened(x), weight, bias
             grads = stock.backward(*tensors, ctx.groups, ctx.eps, ctx.activation)
@@ -91,24 +95,8 @@ def _sample_dims(ctx: Any, dim: int) -> tuple[int, ...] | None:
     return (0, 0, 0) if dim == 0 else None
 
 
-@cache
-def _kernels() -> ModuleType:
-    """Imported on first use, because it loads Numba."""
-    return import_module("eachgrad.kernels.group_norm")
-
-
-_OPERATORS.impl("tuned_group_norm", lambda *arguments: _kernels().forward(*arguments), "CPU")
+_OPERATORS.impl("tuned_group_norm", kernels.forward, "CompositeExplicitAutograd")
 
 
 def _can_run(data: list[Tensor], parameters: list[Tensor]) -> bool:
-    dtype = data[0].dtype
-    return (
-        dtype in (torch.float32, torch.bfloat16, torch.float16)
-        and is_plain_eager(*data, *parameters)
-        and can_tune(*data, dtype=dtype)
-        and can_tune(*parameters)
-    )
-
-
-def _packed(x: Tensor) -> Tensor:
-    return stock.packed(x, stock.is_channels_last(x))
+    return is_plain_eager(*data, *parameters) and kernels.suits(data, parameters)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from eachgrad.forms import Dense, Form
 from eachgrad.graph import nodes
+from eachgrad.precision import wide_dtype
 from eachgrad.rules.registry import rule
 from eachgrad.rules.site import Site
 
@@ -21,7 +22,19 @@ def summed(site: Site, terms: Tensor) -> Dense:
     """Each sample's sum of ``terms``, of the output's shape, over the broadcast dimensions."""
     rows, shape = site.by_sample(terms), site.shape
     padded = (1,) * (terms.dim() - len(shape)) + shape
-    return Dense(rows.sum_to_size(site.count, *padded).reshape((site.count, *shape)))
+    dims = [1 + dim for dim, size in enumerate(padded) if size != rows.shape[1 + dim]]
+    return Dense(_wide_sum(rows, dims).reshape((site.count, *shape)))
+
+
+def over_channels(site: Site, terms: Tensor) -> Dense:
+    """Each sample's sum of ``terms``, of shape [batch, channels, *size], for each channel."""
+    rows = site.by_sample(terms)
+    dims = [dim for dim in range(1, rows.dim()) if dim != 2 and rows.shape[dim] != 1]
+    return Dense(_wide_sum(rows, dims).reshape(site.count, rows.shape[2]))
+
+
+def _wide_sum(terms: Tensor, dims: list[int]) -> Tensor:
+    return terms.sum(dims, dtype=wide_dtype(terms.dtype)) if dims else terms
 
 
 def times(form: Form, factor: float) -> Form:
@@ -33,20 +46,20 @@ def times(form: Form, factor: float) -> Form:
 @rule("SubBackward0", 0, when=is_broadcast)
 @rule("AddcmulBackward0", 0, when=is_broadcast)
 def term(site: Site) -> Form:
-    return summed(site, site.grad)
+    return summed(site, site.narrow_grad)
 
 
 @rule("AddBackward0", 1, when=is_broadcast, reads=["alpha"])
 @rule("SubBackward0", 1, when=is_broadcast, reads=["alpha"])
 def second_term(site: Site) -> Form:
     sign = 1 if nodes.operation(site.node) == "Add" else -1
-    return times(summed(site, site.grad), sign * site.saved("alpha"))
+    return times(summed(site, site.narrow_grad), sign * site.saved("alpha"))
 
 
 @rule("MulBackward0", 0, when=is_broadcast, reads=["other"])
 @rule("MulBackward0", 1, when=is_broadcast, reads=["self"])
 def factor(site: Site) -> Form:
-    return summed(site, site.grad * site.saved("self" if site.slot else "other"))
+    return summed(site, site.grad * site.narrow("self" if site.slot else "other"))
 
 
 @rule("AddcmulBackward0", 1, when=is_broadcast, reads=["tensor2", "value"])

@@ -85,6 +85,8 @@ def _factor(edge: Edge, slot: int) -> float | None:
     if name in ("AddBackward0", "SubBackward0"):
         sign = -1 if name == "SubBackward0" else 1
         return sign * nodes.setting(node, "alpha") if slot else 1
+    if name == "CopyBackwards":  # As autocast gives cuDNN a recurrent layer's weights.
+        return 1 if slot else None
     if name == "NegBackward0":
         return -1
     if name in ("MulBackward0", "MulBackward1", "DivBackward0", "DivBackward1"):

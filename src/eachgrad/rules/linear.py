@@ -25,12 +25,12 @@ def _register_product(node: str, first: str, second: str, adds: bool) -> None:
 
     @rule(node, adds + 1, when=_from_the_end(2), reads=[first, *extra])
     def second_factor(site: Site) -> Form:
-        inputs, grads = site.by_sample(site.saved(first)), site.by_sample(site.grad)
+        inputs, grads = site.by_sample(site.narrow(first)), site.by_sample(site.narrow_grad)
         return _outer(site, Outer(inputs, grads, gradient=1), adds)
 
     @rule(node, adds + 0, when=_from_the_end(1), reads=[second, *extra])
     def first_factor(site: Site) -> Form:
-        inputs, grads = site.by_sample(site.saved(second)), site.by_sample(site.grad)
+        inputs, grads = site.by_sample(site.narrow(second)), site.by_sample(site.narrow_grad)
         return _outer(site, Outer(grads.mT, inputs.mT, gradient=0), adds)
 
 
@@ -44,12 +44,13 @@ _register_product("BaddbmmBackward0", "batch1", "batch2", adds=True)
 @rule("BaddbmmBackward0", 0, when=is_broadcast, reads=["beta"])
 @rule("AddmvBackward0", 0, when=is_broadcast, reads=["beta"])
 def bias(site: Site) -> Form:
-    return times(summed(site, site.grad), site.saved("beta"))
+    return times(summed(site, site.narrow_grad), site.saved("beta"))
 
 
 @rule("MvBackward0", 1, reads=["self"])
 @rule("AddmvBackward0", 2, reads=["mat", "alpha"])
 def vector(site: Site) -> Form:
     adds = site.slot == 2
-    matrix = site.by_sample(site.saved("mat" if adds else "self"))
-    return _outer(site, Outer(site.by_sample(site.grad)[..., None], matrix, gradient=0), adds)
+    matrix = site.by_sample(site.narrow("mat" if adds else "self"))
+    grads = site.by_sample(site.narrow_grad)[..., None]
+    return _outer(site, Outer(grads, matrix, gradient=0), adds)

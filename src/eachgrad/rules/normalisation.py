@@ -9,38 +9,29 @@ from torch import Tensor
 
 from eachgrad.forms import Dense, Form
 from eachgrad.graph import nodes
-from eachgrad.kernels.channel_sums import channel_sums, layer_sums
-from eachgrad.rules.broadcast import summed
+from eachgrad.kernels.normalisation import channel_sums, layer_sums
+from eachgrad.rules.broadcast import over_channels
 from eachgrad.rules.registry import rule
 from eachgrad.rules.site import Site
 
 _STATISTICS = ("result1", "result2")  # The mean, and the inverse deviation.
 
 
-def _over_positions(tensor: Tensor) -> Tensor:
-    """[batch, channels, *size] summed to [batch, channels]."""
-    return tensor.sum(tuple(range(2, tensor.dim()))) if tensor.dim() > 2 else tensor
-
-
-def _channel_form(site: Site, terms: Tensor) -> Form:
-    return Dense(site.by_sample(terms).sum(1))
-
-
 def _group_sums(site: Site) -> tuple[Tensor, Tensor]:
-    mean, scale = (site.saved(name).view(site.output_shape[0], -1) for name in _STATISTICS)
-    return channel_sums(site.saved("input"), site.grad, mean, scale)
+    mean, scale = (site.narrow(name).view(site.output_shape[0], -1) for name in _STATISTICS)
+    return channel_sums(site.narrow("input"), site.narrow_grad, mean, scale)
 
 
 @rule("NativeGroupNormBackward0", 1, reads=["input", *_STATISTICS])
 @rule("NativeGroupNormBackward0", 2, reads=["input", *_STATISTICS])
 def group_norm(site: Site) -> Form:
-    return _channel_form(site, site.once(_group_sums)[site.slot - 1])
+    return over_channels(site, site.once(_group_sums)[site.slot - 1])
 
 
 @rule("NativeBatchNormBackward0", 2)
 @rule("CudnnBatchNormBackward0", 2)
 def channel_bias(site: Site) -> Form:
-    return _channel_form(site, _over_positions(site.grad))
+    return over_channels(site, site.narrow_grad)
 
 
 def _uses_running_statistics(site: Site) -> bool:
@@ -56,7 +47,7 @@ def batch_norm_weight(site: Site) -> Form:
     eps = site.saved("eps" if nodes.saves(site.node, "eps") else "epsilon")
     statistics = site.saved("running_mean"), torch.rsqrt(site.saved("running_var") + eps)
     mean, scale = (statistic.expand(site.output_shape[:2]) for statistic in statistics)
-    return _channel_form(site, channel_sums(site.saved("input"), site.grad, mean, scale)[0])
+    return over_channels(site, channel_sums(site.narrow("input"), site.narrow_grad, mean, scale)[0])
 
 
 def _outside_the_layer(site: Site) -> bool:
@@ -64,8 +55,11 @@ def _outside_the_layer(site: Site) -> bool:
 
 
 def _layer_sums(site: Site) -> tuple[Tensor, Tensor]:
-    tensors = (site.saved("input"), site.grad, *map(site.saved, _STATISTICS))
-    layer = -len(site.shape)
+    return _sums_by_position(site, *map(site.narrow, _STATISTICS))
+
+
+def _sums_by_position(site: Site, mean: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    tensors, layer = (site.narrow("input"), site.narrow_grad, mean, scale), -len(site.shape)
     rows = (site.by_sample(tensor).flatten(layer).unsqueeze(1).flatten(1, -2) for tensor in tensors)
     return layer_sums(*rows)
 
@@ -78,4 +72,6 @@ def layer_norm(site: Site) -> Form:
 
 @rule("FusedRmsNormBackward0", 1, when=_outside_the_layer, reads=["input", "result1"])
 def rms_norm_weight(site: Site) -> Form:
-    return summed(site, (site.saved("input") * site.saved("result1")).mul_(site.grad))
+    scale = site.narrow("result1")
+    products, _ = _sums_by_position(site, torch.zeros_like(scale), scale)
+    return Dense(products.view(site.count, *site.shape))

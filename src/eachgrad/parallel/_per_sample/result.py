@@ -67,7 +67,7 @@ class ShardedGradients(PerSampleGradients):
         with self._reading():
             parts = {name: source.zeros(name, len(self)) for name in self._parameters}
             for name, samples, form in source.pieces():
-                along = own[name].to(form.tensors()[0])
+                along = own[name].to(form.device, form.dtype)
                 parts[name][samples] = form.dot(masked(along, self._keep.get(name)))
             return self._total(list(self._over_shards(parts).values()))
 

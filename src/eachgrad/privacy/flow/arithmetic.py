@@ -11,6 +11,7 @@ from eachgrad.privacy.flow.marks import (
     joined_except,
     joined_over,
     mixed,
+    public,
     with_rank,
 )
 from eachgrad.privacy.flow.operation import Operation, rule
@@ -125,9 +126,7 @@ def convolution(op: Operation) -> Marks:
     adaptive_max_pool3d upsample_nearest1d upsample_nearest2d upsample_nearest3d
     _upsample_nearest_exact2d upsample_linear1d upsample_bilinear2d upsample_bicubic2d
     upsample_trilinear3d _upsample_bilinear2d_aa reflection_pad1d reflection_pad2d reflection_pad3d
-    replication_pad1d replication_pad2d replication_pad3d grid_sampler_2d grid_sampler_3d
-    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
-    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention""",
+    replication_pad1d replication_pad2d replication_pad3d grid_sampler_2d grid_sampler_3d""",
     coarse=True,
 )
 def within_rows(op: Operation) -> list[Marks]:
@@ -140,6 +139,17 @@ def within_rows(op: Operation) -> list[Marks]:
         for marks in op.marked.values()
     )
     return [along(rows, 0, out.ndim) if out.ndim else joined_over(rows) for out in op.outputs]
+
+
+@rule(
+    """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
+    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention""",
+    coarse=True,
+)
+def attention(op: Operation) -> list[Marks]:
+    """A GPU's kernels also return dropout's seed, which has no rows and depends on no record."""
+    pairs = zip(within_rows(op), op.outputs, strict=True)
+    return [marks if out.ndim > 1 else public(out.ndim) for marks, out in pairs]
 
 
 def _spatial_rank(name: str) -> int:

@@ -93,11 +93,6 @@ class Stream:
         chosen = np.concatenate(runs)
         return torch.from_numpy(chosen[chosen < size].astype(np.int64))
 
-    def mask(self, like: Tensor, dropped: float) -> Tensor:
-        """Return booleans, each of which is False with probability ``dropped``."""
-        keep = self.words(like.numel()) >= np.uint32(int(dropped * 2**32))
-        return torch.from_numpy(keep).view(like.shape).to(like.device)
-
 
 class Key:
     """A secret that gives an independent stream for every purpose and step.

@@ -6,6 +6,7 @@ from typing import Self
 
 from torch import Tensor
 
+from eachgrad.kernels.noise import random_masks
 from eachgrad.privacy import arguments
 from eachgrad.privacy.mechanism.keystream import Stream
 
@@ -38,4 +39,7 @@ class Sparsifier:
     ) -> dict[str, Tensor]:
         """Which coordinates to keep. It is empty while nothing is dropped."""
         dropped = self.dropped_share(step)
-        return {name: stream.mask(p, dropped) for name, p in parameters.items() if dropped}
+        if not dropped:
+            return {}
+        masks = random_masks(list(parameters.values()), dropped, stream)
+        return dict(zip(parameters, masks, strict=True))

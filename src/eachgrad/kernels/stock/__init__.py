@@ -1,0 +1,1 @@
+"""Every job in stock PyTorch, for any device and dtype: the twins of the tuned kernels."""

@@ -1,0 +1,47 @@
+"""Acting on values without waiting for the device that holds them."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from eachgrad.kernels.devices import is_host
+
+
+def mends_exactly(device: torch.device) -> bool:
+    return is_host(device)
+
+
+def mended(
+    values: Tensor,
+    trusted: Tensor,
+    exactly: Callable[[Tensor], Tensor],
+    roughly: Callable[[], Tensor],
+) -> Tensor:
+    """`values` where they are trusted. It may be overwritten.
+
+    The host works the others out again, from their indices. A device would have to be waited for,
+    so it takes them from `roughly`, which has one for every index.
+    """
+    if not mends_exactly(values.device):
+        return torch.where(trusted, values, roughly())
+    doubtful = (~trusted).nonzero().flatten()
+    if len(doubtful):
+        values[doubtful] = exactly(doubtful)
+    return values
+
+
+class Answer:
+    """A bool tensor on its way to the host. Reading it waits for no work that was queued later."""
+
+    def __init__(self, flag: Tensor) -> None:
+        self.is_at_hand = is_host(flag.device)
+        self._arrival = None
+        self._flag = flag.to("cpu", non_blocking=True)
+        if not (flag.is_cpu or flag.is_meta):
+            self._arrival = torch.accelerator.current_stream(flag.device).record_event()
+
+    def __bool__(self) -> bool:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return bool(self._flag)
