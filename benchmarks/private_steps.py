@@ -109,15 +109,16 @@ def vmap_grad(work: Workload, optimizer: Optimizer, bound: float, noise: float) 
         return work.losses(torch.func.functional_call(work.model, weights, x[None]), y[None])[0]
 
     def step() -> None:
-        weights = {name: value.detach() for name, value in work.model.named_parameters()}
-        grads = torch.vmap(torch.func.grad(loss), (None, 0, 0))(weights, work.inputs, work.targets)
+        weights = {name: value.detach() for name, value in _trained(work).items()}
+        each = torch.vmap(torch.func.grad(loss), (None, 0, 0), randomness="different")
+        grads = each(weights, work.inputs, work.targets)
         _update(work, optimizer, _clipped(list(grads.values()), bound), bound * noise)
 
     return step
 
 
 def sample_loop(work: Workload, optimizer: Optimizer, bound: float, noise: float) -> Step:
-    parameters = list(work.model.parameters())
+    parameters = list(_trained(work).values())
 
     def step() -> None:
         sums = [torch.zeros_like(parameter) for parameter in parameters]
@@ -130,13 +131,17 @@ def sample_loop(work: Workload, optimizer: Optimizer, bound: float, noise: float
     return step
 
 
+def _trained(work: Workload) -> dict[str, Tensor]:
+    return {name: p for name, p in work.model.named_parameters() if p.requires_grad}
+
+
 def _clipped(grads: list[Tensor], bound: float) -> list[Tensor]:
     norms = torch.stack([grad.flatten(1).norm(dim=1) for grad in grads]).norm(dim=0)
     return [torch.tensordot((bound / norms).clamp(max=1), grad, 1) for grad in grads]
 
 
 def _update(work: Workload, optimizer: Optimizer, sums: Iterable[Tensor], deviation: float) -> None:
-    for parameter, total in zip(work.model.parameters(), sums, strict=True):
+    for parameter, total in zip(_trained(work).values(), sums, strict=True):
         parameter.grad = total.add_(torch.randn_like(total), alpha=deviation).div_(len(work.inputs))
     optimizer.step()
     optimizer.zero_grad()
@@ -156,15 +161,15 @@ PRIVATE: dict[str, Builder] = {
 def built(builder: Builder, work: Workload, bound: float = 1.0) -> Step | None:
     """A step with noise. Its rate is tiny, so that every round sees much the same weights."""
     work = replace(work, model=copy.deepcopy(work.model))
-    return builder(work, torch.optim.SGD(work.model.parameters(), lr=1e-6), bound, 1.0)
+    return builder(work, torch.optim.SGD(_trained(work).values(), lr=1e-6), bound, 1.0)
 
 
 def noiseless_gradient(builder: Builder, work: Workload, bound: float) -> Tensor | None:
     """What a step without noise hands to its optimiser, as one vector."""
     work, seen = replace(work, model=copy.deepcopy(work.model)), []
-    optimizer = torch.optim.SGD(work.model.parameters(), lr=0.0)
+    optimizer = torch.optim.SGD(_trained(work).values(), lr=0.0)
     optimizer.register_step_pre_hook(
-        lambda *_: seen.append(torch.cat([p.grad.flatten() for p in work.model.parameters()]))
+        lambda *_: seen.append(torch.cat([p.grad.flatten() for p in _trained(work).values()]))
     )
     if (step := builder(work, optimizer, bound, 0.0)) is None:
         return None

@@ -1,7 +1,7 @@
 """Counting what a step asks of a GPU, on meta tensors: launches, bytes, products and waits.
 
-A launch is one of torch's operators or one Triton kernel. Its bytes are those of each tensor that it
-is given or returns, once.
+A launch is one of torch's operators or one Triton kernel. Its bytes are those of each tensor that
+it is given or returns, once.
 """
 
 import math

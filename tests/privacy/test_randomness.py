@@ -5,13 +5,13 @@ import math
 import numpy as np
 import pytest
 import torch
-from eachgrad.kernels.cpu.noise import add_gaussian, words_needed
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
 from eachgrad.kernels import tuned_kernels
 from eachgrad.kernels.cpu.jobs import run_each
+from eachgrad.kernels.cpu.noise import add_gaussian, words_needed
 from eachgrad.kernels.switch import forced_lanes
 from eachgrad.privacy.mechanism.keystream import Key, Purpose
 from eachgrad.privacy.mechanism.noise import noisy_mean

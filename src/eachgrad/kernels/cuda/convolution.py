@@ -73,7 +73,7 @@ class Tiling:
 
 
 @triton.jit
-def _tile(T: tl.constexpr):
+def _tile(T: tl.constexpr) -> tl.tuple:
     """This program's group, rows and columns, and its number among those with the same tile."""
     tile = tl.program_id(0) % T.tiles
     rows = tile % T.row_tiles * T.rows + tl.arange(0, T.rows)
@@ -83,7 +83,16 @@ def _tile(T: tl.constexpr):
 
 
 @triton.jit
-def _box_product(total, x, g, x_layout, g_layout, sample, number, T: tl.constexpr):
+def _box_product(
+    total: tl.tensor,
+    x: tl.tensor,
+    g: tl.tensor,
+    x_layout: tl.tuple,
+    g_layout: tl.tuple,
+    sample: tl.tensor,
+    number: tl.tensor,
+    T: tl.constexpr,
+) -> tl.tensor:
     """`total`, plus the tile's product over one box. A layout is three sizes and five strides."""
     group, rows, columns, _ = _tile(T)
     channels = group * T.inputs + rows % T.inputs
@@ -113,7 +122,7 @@ def _box_product(total, x, g, x_layout, g_layout, sample, number, T: tl.constexp
 
 
 @triton.jit
-def _places(T: tl.constexpr, CHANNELS_LAST: tl.constexpr):
+def _places(T: tl.constexpr, CHANNELS_LAST: tl.constexpr) -> tl.tuple:
     """Where the tile's values lie in a weight, and which of them exist."""
     group, rows, columns, _ = _tile(T)
     within = rows if CHANNELS_LAST else rows % T.inputs * T.taps + rows // T.inputs
@@ -122,7 +131,16 @@ def _places(T: tl.constexpr, CHANNELS_LAST: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["boxes", "runs"])
-def _write(x, g, x_layout, g_layout, out, boxes, runs, T: tl.constexpr):
+def _write(
+    x: tl.tensor,
+    g: tl.tensor,
+    x_layout: tl.tuple,
+    g_layout: tl.tuple,
+    out: tl.tensor,
+    boxes: tl.tensor,
+    runs: tl.tensor,
+    T: tl.constexpr,
+) -> None:
     _, _, _, turn = _tile(T)
     first = (turn % runs).to(tl.int32) * tl.cdiv(boxes, runs)
     total = tl.full((T.rows, T.columns), 0.0, tl.float32)
@@ -133,7 +151,16 @@ def _write(x, g, x_layout, g_layout, out, boxes, runs, T: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["boxes"])
-def _square(x, g, x_layout, g_layout, keep, out, boxes, T: tl.constexpr):
+def _square(
+    x: tl.tensor,
+    g: tl.tensor,
+    x_layout: tl.tuple,
+    g_layout: tl.tuple,
+    keep: tl.tensor,
+    out: tl.tensor,
+    boxes: tl.tensor,
+    T: tl.constexpr,
+) -> None:
     _, _, _, sample = _tile(T)
     total = tl.full((T.rows, T.columns), 0.0, tl.float32)
     for number in range(boxes):
@@ -145,7 +172,18 @@ def _square(x, g, x_layout, g_layout, keep, out, boxes, T: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["boxes", "count", "each"])
-def _weigh(x, g, x_layout, g_layout, weights, out, boxes, count, each, T: tl.constexpr):
+def _weigh(
+    x: tl.tensor,
+    g: tl.tensor,
+    x_layout: tl.tuple,
+    g_layout: tl.tuple,
+    weights: tl.tensor,
+    out: tl.tensor,
+    boxes: tl.tensor,
+    count: tl.tensor,
+    each: tl.tensor,
+    T: tl.constexpr,
+) -> None:
     """The weight meets a float32 product, so no factor is rounded once its norm is known."""
     _, _, _, run = _tile(T)
     first, zeros = run.to(tl.int32) * each, tl.full((T.rows, T.columns), 0.0, tl.float32)

@@ -25,12 +25,14 @@ _SUMMED_BLOCK, _SUMMED_SAMPLES = tl.constexpr(512), tl.constexpr(8)
 
 
 @triton.jit
-def _length(cell, ALIGNED: tl.constexpr):
+def _length(cell: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
     return tl.load(cell) // _VECTOR * _VECTOR if ALIGNED else tl.load(cell)
 
 
 @triton.jit
-def _block_square(row, sample, start, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
+def _block_square(
+    row: tl.tensor, sample: tl.tensor, start: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
     size = _length(row + _SIZE, ALIGNED)
     grads = pointer(row + _GRADS, DTYPE, ALIGNED) + sample * _length(row + _STRIDE, ALIGNED)
     keep, has_mask = pointer(row + _OTHER, tl.uint8, ALIGNED), tl.load(row + _OTHER) != 0
@@ -45,7 +47,9 @@ def _block_square(row, sample, start, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
 
 
 @triton.jit(do_not_specialize=["rows", "count"])
-def _square(table, out, rows, count, DTYPE: tl.constexpr):
+def _square(
+    table: tl.tensor, out: tl.tensor, rows: tl.tensor, count: tl.tensor, DTYPE: tl.constexpr
+) -> None:
     """`out` is [blocks, samples]."""
     row, block = find_row(table, rows, tl.program_id(0) // count, _WIDTH)
     sample = tl.program_id(0) % count
@@ -57,7 +61,7 @@ def _square(table, out, rows, count, DTYPE: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["count"])
-def _add_blocks(table, blocks, out, count):
+def _add_blocks(table: tl.tensor, blocks: tl.tensor, out: tl.tensor, count: tl.tensor) -> None:
     """In a fixed order, which atomic additions would not keep. `out` is [rows, samples]."""
     row = table + tl.program_id(0) // count * _WIDTH
     first, number = tl.load(row), tl.cdiv(tl.load(row + _SIZE), _SQUARED_BLOCK)
@@ -69,7 +73,9 @@ def _add_blocks(table, blocks, out, count):
 
 
 @triton.jit
-def _block_sum(row, count, start, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
+def _block_sum(
+    row: tl.tensor, count: tl.tensor, start: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
+) -> None:
     size, stride = _length(row + _SIZE, ALIGNED), _length(row + _STRIDE, ALIGNED)
     grads, weights = pointer(row + _GRADS, DTYPE, ALIGNED), pointer(row + _OTHER, tl.float32, False)
     at = start + tl.arange(0, _SUMMED_BLOCK)
@@ -85,7 +91,7 @@ def _block_sum(row, count, start, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["rows", "count"])
-def _weigh(table, rows, count, DTYPE: tl.constexpr):
+def _weigh(table: tl.tensor, rows: tl.tensor, count: tl.tensor, DTYPE: tl.constexpr) -> None:
     row, block = find_row(table, rows, tl.program_id(0), _WIDTH)
     if tl.load(row + _ALIGNED) != 0:
         _block_sum(row, count, block * _SUMMED_BLOCK, DTYPE, True)

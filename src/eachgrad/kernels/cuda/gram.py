@@ -15,7 +15,14 @@ from eachgrad.kernels.stock.products import wide_product
 
 
 @triton.jit
-def _from_grams(first, second, out, positions, GUARD: tl.constexpr, BLOCK: tl.constexpr):
+def _from_grams(
+    first: tl.tensor,
+    second: tl.tensor,
+    out: tl.tensor,
+    positions: tl.tensor,
+    GUARD: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     start = tl.program_id(0).to(tl.int64) * positions * positions
     first, second = first + start, second + start
     zeros = tl.zeros((BLOCK,), tl.float32)

@@ -28,7 +28,14 @@ from eachgrad.kernels.cuda.proof import Outline, Proven, outlined
 
 
 @triton.jit
-def _moments(x, strides, out, GROUP: tl.constexpr, extent, T: tl.constexpr):
+def _moments(
+    x: tl.tensor,
+    strides: tl.tuple,
+    out: tl.tensor,
+    GROUP: tl.constexpr,
+    extent: tl.tuple,
+    T: tl.constexpr,
+) -> None:
     """For each channel of a run: the mean less the pivot, and the sum of squares about the mean."""
     sample, row, channels, start = my_part(extent, T)
     leaders = sample * strides[0] + (channels // GROUP * GROUP).to(tl.int64) * strides[1]
@@ -48,7 +55,14 @@ def _moments(x, strides, out, GROUP: tl.constexpr, extent, T: tl.constexpr):
 
 
 @triton.jit
-def _partial_sums(parts, first, runs, CHANNELS: tl.constexpr, GROUP: tl.constexpr, B: tl.constexpr):
+def _partial_sums(
+    parts: tl.tensor,
+    first: tl.tensor,
+    runs: tl.tensor,
+    CHANNELS: tl.constexpr,
+    GROUP: tl.constexpr,
+    B: tl.constexpr,
+) -> tl.tuple:
     """From `write_pair`: some runs [B[0], 1] of this program's group, and their pairs of sums."""
     sample, group = tl.program_id(0) // (CHANNELS // GROUP), tl.program_id(0) % (CHANNELS // GROUP)
     run, within = (first + tl.arange(0, B[0]))[:, None], tl.arange(0, B[1])[None, :]
@@ -59,16 +73,16 @@ def _partial_sums(parts, first, runs, CHANNELS: tl.constexpr, GROUP: tl.constexp
 
 @triton.jit
 def _statistics(
-    x,
-    strides,
-    parts,
-    out,
-    eps,
-    extent,
+    x: tl.tensor,
+    strides: tl.tuple,
+    parts: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    extent: tl.tuple,
     CHANNELS: tl.constexpr,
     GROUP: tl.constexpr,
     B: tl.constexpr,
-):
+) -> None:
     runs, total = tl.cdiv(extent[0], extent[1]), 1.0 * extent[0] * GROUP
     sums = tl.full((B[0], B[1]), 0.0, tl.float32)
     spread = sums
@@ -88,7 +102,9 @@ def _statistics(
 
 
 @triton.jit
-def _of_groups(values, sample, channels, GROUP: tl.constexpr, T: tl.constexpr):
+def _of_groups(
+    values: tl.tensor, sample: tl.tensor, channels: tl.tensor, GROUP: tl.constexpr, T: tl.constexpr
+) -> tl.tuple:
     """Each channel's pair of `values`, which are [samples, groups, 2], as two columns."""
     values += (2 * (sample * (T.all_channels // GROUP) + channels // GROUP))[:, None]
     exist = (channels < T.all_channels)[:, None]
@@ -96,7 +112,14 @@ def _of_groups(values, sample, channels, GROUP: tl.constexpr, T: tl.constexpr):
 
 
 @triton.jit
-def _layer(affine, statistics, sample, channels, GROUP: tl.constexpr, T: tl.constexpr):
+def _layer(
+    affine: tl.tuple,
+    statistics: tl.tensor,
+    sample: tl.tensor,
+    channels: tl.tensor,
+    GROUP: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tuple:
     """Columns: the mean as two float32 terms, 1 / deviation, the weight and the bias."""
     mean, inverse = _of_groups(statistics, sample, channels, GROUP, T)
     high, exist = mean.to(tl.float32), (channels < T.all_channels)[:, None]
@@ -106,7 +129,7 @@ def _layer(affine, statistics, sample, channels, GROUP: tl.constexpr, T: tl.cons
 
 
 @triton.jit
-def _through_activation(grads, z, ACTIVATION: tl.constexpr):
+def _through_activation(grads: tl.tensor, z: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
         grads = tl.where(z <= 0, 0.0, grads)
     elif ACTIVATION == "silu":
@@ -117,16 +140,16 @@ def _through_activation(grads, z, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def _normalise(
-    x,
-    strides,
-    affine,
-    statistics,
-    out,
+    x: tl.tensor,
+    strides: tl.tuple,
+    affine: tl.tuple,
+    statistics: tl.tensor,
+    out: tl.tensor,
     GROUP: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    extent,
+    extent: tl.tuple,
     T: tl.constexpr,
-):
+) -> None:
     sample, _, channels, start = my_part(extent, T)
     high, low, inverse, weight, bias = _layer(affine, statistics, sample, channels, GROUP, T)
     for first in range(start, run_end(start, extent), T.positions):
@@ -142,19 +165,19 @@ def _normalise(
 
 @triton.jit
 def _sweep_back(
-    x,
-    strides,
-    g,
-    g_strides,
-    affine,
-    statistics,
-    averages,
-    out,
+    x: tl.tensor,
+    strides: tl.tuple,
+    g: tl.tensor,
+    g_strides: tl.tuple,
+    affine: tl.tuple,
+    statistics: tl.tensor,
+    averages: tl.tensor,
+    out: tl.tensor,
     GROUP: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    extent,
+    extent: tl.tuple,
     T: tl.constexpr,
-):
+) -> None:
     """Without `averages`, the sums for the weight and the bias. With them, x's gradient."""
     sample, row, channels, start = my_part(extent, T)
     high, low, inverse, weight, bias = _layer(affine, statistics, sample, channels, GROUP, T)
@@ -180,8 +203,15 @@ def _sweep_back(
 
 @triton.jit
 def _averages(
-    parts, affine, grads, out, extent, CHANNELS: tl.constexpr, GROUP: tl.constexpr, B: tl.constexpr
-):
+    parts: tl.tensor,
+    affine: tl.tuple,
+    grads: tl.tensor,
+    out: tl.tensor,
+    extent: tl.tuple,
+    CHANNELS: tl.constexpr,
+    GROUP: tl.constexpr,
+    B: tl.constexpr,
+) -> None:
     """`grads` is [samples, 2, channels]. `out` gets their means over a group, times the weight."""
     runs, total = tl.cdiv(extent[0], extent[1]), 1.0 * extent[0] * GROUP
     products = tl.full((B[0], B[1]), 0.0, tl.float32)

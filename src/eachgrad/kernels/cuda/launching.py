@@ -41,7 +41,7 @@ def uploaded(words: Sequence[int], device: torch.device) -> Tensor:
 
 
 @triton.jit
-def find_row(table, rows, block, WIDTH: tl.constexpr):
+def find_row(table: tl.tensor, rows: tl.tensor, block: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     """The address of the row of a `Table` that `block` falls to, and its number within that row."""
     low, high = rows * 0, rows
     while high - low > 1:
@@ -52,7 +52,7 @@ def find_row(table, rows, block, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def pointer(cell, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
+def pointer(cell: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
     address = tl.load(cell).to(tl.pointer_type(DTYPE))
     return tl.multiple_of(address, 16) if ALIGNED else address
 

@@ -24,14 +24,14 @@ _CONSTANT = b"expand 32-byte k"
 
 
 @triton.jit
-def _half_step(a, b, d, BITS: tl.constexpr):
+def _half_step(a: tl.tensor, b: tl.tensor, d: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
     a += b
     d ^= a
     return a, (d << BITS) | (d >> (32 - BITS))
 
 
 @triton.jit
-def _quarter_round(a, b, c, d):
+def _quarter_round(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
     a, d = _half_step(a, b, d, 16)
     c, b = _half_step(c, d, b, 12)
     a, d = _half_step(a, b, d, 8)
@@ -40,19 +40,19 @@ def _quarter_round(a, b, c, d):
 
 
 @triton.jit
-def _row(state, zeros):
+def _row(state: tl.tensor, zeros: tl.tensor) -> tl.tuple:
     a, b = tl.load(state).to(tl.uint32) + zeros, tl.load(state + 1).to(tl.uint32) + zeros
     return a, b, tl.load(state + 2).to(tl.uint32) + zeros, tl.load(state + 3).to(tl.uint32) + zeros
 
 
 @triton.jit
-def _interleaved(a, b, c, d):
+def _interleaved(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
     """[..., 2, 2], which lists a, b, c and d in that order."""
     return tl.join(tl.join(a, c), tl.join(b, d))
 
 
 @triton.jit
-def cipher_words(state, counter):
+def cipher_words(state: tl.tensor, counter: tl.tensor) -> tl.tuple:
     """Word 4i + j of each block, as result j at [block, i]. `state` is the constant and the key."""
     zeros = tl.zeros(counter.shape, tl.uint32)
     s0, s1, s2, s3 = _row(state, zeros)
@@ -79,12 +79,12 @@ def cipher_words(state, counter):
 
 
 @triton.jit
-def _my_words(state):
+def _my_words(state: tl.tensor) -> tl.tuple:
     return cipher_words(state, tl.program_id(0).to(tl.int64) * _BLOCKS + tl.arange(0, _BLOCKS))
 
 
 @triton.jit
-def box_muller(high, low, turn):
+def box_muller(high: tl.tensor, low: tl.tensor, turn: tl.tensor) -> tl.tensor:
     """Two standard normal values along a new last dimension, as `stock.noise.gaussian` has them."""
     is_upper = (high & 0x40000000) != 0  # There, the uniform is held as its distance from 1.
     high = tl.where(is_upper, high ^ 0x7FFFFFFF, high) & 0x7FFFFFFF
@@ -101,7 +101,14 @@ def box_muller(high, low, turn):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _add_noise(table, rows, state, deviation, rounder, scale):
+def _add_noise(
+    table: tl.tensor,
+    rows: tl.tensor,
+    state: tl.tensor,
+    deviation: tl.tensor,
+    rounder: tl.tensor,
+    scale: tl.tensor,
+) -> None:
     row, run = find_row(table, rows, tl.program_id(0), _WIDTH)
     high, low, turn, _ = _my_words(state)
     noise = tl.reshape(box_muller(high, low, turn), (8 * _BLOCKS,))
@@ -117,7 +124,7 @@ def _add_noise(table, rows, state, deviation, rounder, scale):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _draw_masks(table, rows, state):
+def _draw_masks(table: tl.tensor, rows: tl.tensor, state: tl.tensor) -> None:
     """The word after the key is the least that keeps a coordinate."""
     row, run = find_row(table, rows, tl.program_id(0), _WIDTH)
     a, b, c, d = _my_words(state)

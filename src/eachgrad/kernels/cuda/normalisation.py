@@ -12,8 +12,17 @@ from eachgrad.kernels.stock import normalisation as stock
 
 @triton.jit
 def _sums(
-    x, x_strides, g, g_strides, mean, scale, out, GROUP: tl.constexpr, extent, T: tl.constexpr
-):
+    x: tl.tensor,
+    x_strides: tl.tuple,
+    g: tl.tensor,
+    g_strides: tl.tuple,
+    mean: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    GROUP: tl.constexpr,
+    extent: tl.tuple,
+    T: tl.constexpr,
+) -> None:
     """The statistics are [samples, groups of GROUP channels], or [samples, positions] for None."""
     sample, row, channels, start = my_part(extent, T)
     if GROUP is not None:

@@ -52,7 +52,7 @@ class Walk:
 
 
 @triton.jit
-def my_part(extent, T: tl.constexpr):
+def my_part(extent: tl.tuple, T: tl.constexpr) -> tl.tuple:
     """This program's sample, its row in [samples × runs], its channels and its first position."""
     runs, row = tl.cdiv(extent[0], extent[1]), tl.program_id(0) // T.columns
     channels = tl.program_id(0) % T.columns * T.channels + tl.arange(0, T.channels)
@@ -60,32 +60,52 @@ def my_part(extent, T: tl.constexpr):
 
 
 @triton.jit
-def run_end(start, extent):
+def run_end(start: tl.tensor, extent: tl.tuple) -> tl.tensor:
     return tl.minimum(start + extent[1], extent[0])
 
 
 @triton.jit
-def tile_at(first, channels, extent, T: tl.constexpr):
+def tile_at(first: tl.tensor, channels: tl.tensor, extent: tl.tuple, T: tl.constexpr) -> tl.tuple:
     """The positions of the tile from `first` on, and which of its [channels, positions] exist."""
     positions = first + tl.arange(0, T.positions)
     return positions, (channels < T.all_channels)[:, None] & (positions < extent[0])[None, :]
 
 
 @triton.jit
-def addresses(values, strides, sample, channels, positions):
+def addresses(
+    values: tl.tensor,
+    strides: tl.tuple,
+    sample: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+) -> tl.tensor:
     rows = values + sample * strides[0] + channels.to(tl.int64) * strides[1]
     return rows[:, None] + (positions.to(tl.int64) * strides[2])[None, :]
 
 
 @triton.jit
-def read(values, strides, sample, channels, positions, exist):
+def read(
+    values: tl.tensor,
+    strides: tl.tuple,
+    sample: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    exist: tl.tensor,
+) -> tl.tensor:
     return tl.load(addresses(values, strides, sample, channels, positions), exist, 0.0).to(
         tl.float32
     )
 
 
 @triton.jit
-def write_pair(out, row, channels, first, second, T: tl.constexpr):
+def write_pair(
+    out: tl.tensor,
+    row: tl.tensor,
+    channels: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    T: tl.constexpr,
+) -> None:
     """`out` is [samples × runs, 2, channels]."""
     out += row * 2 * T.all_channels + channels
     tl.store(out, first, channels < T.all_channels)

@@ -182,6 +182,39 @@ def recurrent_layer(op: Operation) -> list[Marks] | None:
     return [rows[None], rows, rows, joined_over(rows)][: len(op.outputs)]
 
 
+@rule("_cudnn_rnn")
+def recurrent_layers(op: Operation) -> list[Marks] | None:
+    """The results are the sequence, two last states, cuDNN's reserve and the flat weights."""
+    if any(map(op.is_marked, [*op["weight"], op["weight_buf"]])):
+        return None
+    x, sizes = op[0], op["batch_sizes"]
+    dim = 0 if sizes or op["batch_first"] else 1
+    sequences = joined_except(op.marks(op["hx"]) | op.marks(op["cx"]), 1).reshape(-1)
+    rows = joined_except(op.marks(x), dim).reshape(-1)
+    if sizes:  # Each step has a row for each sequence that reaches it.
+        of_row = np.concatenate([np.arange(size) for size in sizes])
+        sequences = expanded(sequences, sizes, [0])
+        np.bitwise_or.at(sequences, of_row, rows)
+        rows = sequences[of_row]
+    else:
+        rows = sequences = sequences | rows
+    states = along(sequences, 1, 3)
+    return [along(rows, dim, x.ndim), states, states, joined_over(rows), public(1)]
+
+
+@rule("_thnn_fused_lstm_cell _thnn_fused_gru_cell")
+def recurrent_cell(op: Operation) -> Marks:
+    return joined(joined_over(marks, [-1]) for marks in op.marked.values())
+
+
+@rule("linear")
+def linear(op: Operation) -> Marks | None:
+    """MPS does not break it up."""
+    if op.is_marked(op["weight"]) or op.is_marked(op["bias"]):
+        return None
+    return with_rank(joined_over(op.marks(op[0]), [-1]), op.outputs[0].ndim)
+
+
 @rule(
     """multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward
     multilabel_margin_loss_backward"""

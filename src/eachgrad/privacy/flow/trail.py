@@ -265,6 +265,8 @@ class Trail(Shadows):
             outputs = _tensors([result])
         if written and rule_for(operator) is arithmetic.batch_norm:
             outputs, found = outputs + written, found + [found[1]] * len(written)
+        if name == "_cudnn_rnn":  # Its last result is the parameters' own memory.
+            outputs, found = outputs[:-1], found[:-1]
         for output, marks in zip(outputs, found, strict=True):
             self.mark(output, mk.fitted(marks, output.shape), entry)
         if name in movement.SHUFFLING and movement.has_moved(readings[0].marks, found[0]):
