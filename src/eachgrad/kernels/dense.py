@@ -40,9 +40,8 @@ def describe(grads: Tensor) -> str:
 def _by_kind(job: str, grads: Sequence[Tensor], others: Sequence[Any]) -> list[Tensor]:
     results: dict[int, Tensor] = {}
     for places in alike(grads):
-        own, kernels = [grads[n] for n in places], stock
-        if cuda.suits(*own):
-            from eachgrad.kernels.cuda import dense as kernels
+        own = [grads[n] for n in places]
+        kernels = cuda.kernels("dense") if cuda.suits(*own) else stock
         found = getattr(kernels, job)(own, [others[n] for n in places])
         results.update(zip(places, found, strict=True))
     return [results[n] for n in range(len(grads))]

@@ -55,9 +55,8 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of x, weight and bias. `grad` may have any strides."""
     x = stock.packed(x, stock.is_channels_last(x))
-    grads: tuple[Tensor, Tensor, Tensor]
-    grads = _kernels(x).backward(grad, x, weight, bias, statistics, activation)
-    return grads
+    x_grad, *rest = _kernels(x).backward(grad, x, weight, bias, statistics, activation)
+    return x_grad, rest[0], rest[1]
 
 
 def _kernels(x: Tensor) -> ModuleType:

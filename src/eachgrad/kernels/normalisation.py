@@ -3,8 +3,6 @@
 The arguments may be narrow. The results are float32 or wider.
 """
 
-from typing import Any
-
 from torch import Tensor
 
 from eachgrad.kernels import cuda
@@ -27,9 +25,8 @@ def layer_sums(x: Tensor, g: Tensor, mean: Tensor, scale: Tensor) -> tuple[Tenso
 
 
 def _sums(job: str, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-    kernels: Any
     if cuda.suits(*tensors):
-        from eachgrad.kernels.cuda import normalisation as kernels
+        kernels = cuda.kernels("normalisation")
     else:
         tensors = tuple(map(widened, tensors))
         kernels = host if host.suits(*tensors) else stock

@@ -6,6 +6,7 @@ Factors stay in autocast's dtype, products run on tensor cores, and every sum is
 import logging
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,11 +29,16 @@ def suits(*tensors: Tensor) -> bool:
     )
 
 
+def kernels(job: str) -> Any:
+    """The module for a job, where its functions have the names of their twins."""
+    return import_module(f"{__name__}.{job}")
+
+
 @cache
 def _can_import() -> bool:
     try:
         for name in _MODULES:
-            import_module(f"{__name__}.{name}")
+            kernels(name)
     except Exception as error:  # Triton is missing, as on Windows, or is of another age.
         message = "eachgrad: stock kernels will run on the GPU, as Triton cannot be used: %s"
         logging.getLogger("eachgrad").warning(message, error)
