@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.stats import beta
 from torch.utils.data import TensorDataset
 
-from eachgrad.privacy.mechanism import noise
+from eachgrad.kernels.cpu import noise
 from tests.privacy.helpers import linear_trainer, trainer_for
 from tests.zoo import CASES, N
 
