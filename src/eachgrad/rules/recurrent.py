@@ -132,8 +132,7 @@ def _cudnn_factors(site: Site) -> _Factors:
         lengths = torch.from_numpy(reached.sum(0)).to(inputs.device, non_blocking=True)
     timeline = Timeline(len(inputs), [False, True][: 1 + site.saved("bidirectional")], lengths)
     by_layer = [
-        [None] * len(layers) if grad is None else grad.chunk(len(layers))
-        for grad in last_grads
+        [None] * len(layers) if grad is None else grad.chunk(len(layers)) for grad in last_grads
     ]
     pairs = list(zip(*by_layer, strict=True))
     products = unroll(site.saved("mode"), layers, timeline, inputs, outputs, output_grad, pairs)
