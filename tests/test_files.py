@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 import tempfile
+import time
 
 import pytest
 
@@ -45,3 +46,21 @@ def test_a_folder_that_cannot_be_written_is_explained(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "mkdtemp", refuse)
     with pytest.raises(PermissionError, match=r"result\.pt: Permission denied\. Choose a folder"):
         write(tmp_path / "result.pt", "new")
+
+
+def test_a_draft_that_is_being_written_is_left_alone(tmp_path):
+    with replacing(tmp_path / "file") as draft:
+        draft.write_text("slow")
+        write(tmp_path / "file", "quick")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "slow")]
+
+
+@pytest.mark.parametrize(("hours", "stays"), [(0, True), (2, False)])
+def test_another_machines_draft_goes_only_once_it_is_old(tmp_path, hours, stays):
+    draft = tmp_path / ".eachgrad-draft-elsewhere" / "contents" / "file"
+    draft.parent.mkdir(parents=True)
+    draft.touch()
+    for path in (draft, draft.parent):
+        os.utime(path, (time.time() - 3600 * hours,) * 2)
+    write(tmp_path / "file", "new")
+    assert draft.exists() == stays

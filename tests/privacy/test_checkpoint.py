@@ -1,3 +1,4 @@
+import errno
 import os
 import signal
 from pathlib import Path
@@ -108,13 +109,33 @@ def test_a_kill_during_save_leaves_the_old_file(path, monkeypatch):
 
     old, run = path.read_bytes(), Run(1)
     monkeypatch.setattr(torch, "save", die_halfway)
-    if (child := os.fork()) == 0:
-        try:
-            run.trainer.save(path)
-        finally:
-            os._exit(1)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    for name in (path.name, "step-1.pt", "step-2.pt"):
+        if (child := os.fork()) == 0:
+            try:
+                run.trainer.save(path.with_name(name))
+            finally:
+                os._exit(1)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+        assert len(list(path.parent.iterdir())) == 2  # The old file, and the latest draft.
     assert path.read_bytes() == old
+    monkeypatch.undo()
+    run.trainer.save(path)
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("room", [0, 100, 5000, 50_000])
+def test_a_full_disk_gives_an_os_error_and_leaves_the_old_file(path, room):
+    resource = pytest.importorskip("resource")
+    old, run = path.read_bytes(), Run(model=nn.Linear(100, 100))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"Cannot write .*run\.pt.*Free some space") as caught:
+            run.trainer.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert caught.value.errno == errno.EFBIG
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (old, [path])
 
 
 def test_state_that_could_not_be_loaded_is_not_saved(path):
