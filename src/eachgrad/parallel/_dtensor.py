@@ -90,7 +90,11 @@ def _placed(x: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTe
     if not isinstance(x, DTensor):  # a gradient that was given as a whole tensor
         x = from_local(x, Spread(mesh, (Replicate(),) * mesh.ndim, tuple(x.shape)))
     assert isinstance(x, DTensor)
-    return x if tuple(x.placements) == tuple(placements) else x.redistribute(mesh, placements)
+    if tuple(x.placements) == tuple(placements):
+        return x
+    if x.dtype in (torch.int16, torch.uint16, torch.uint32, torch.uint64):  # NCCL has none of them.
+        return x.long().redistribute(mesh, placements).to(x.dtype)  # type: ignore[attr-defined,no-any-return]
+    return x.redistribute(mesh, placements)
 
 
 class ToLocal(Function):

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from eachgrad.errors import InvalidArgument
+from eachgrad.generators import default_generators
 from eachgrad.parallel._collectives import take
 from eachgrad.parallel._layout import Layout
 from eachgrad.parallel._ranks import Ranks, checksum, digest
@@ -140,10 +141,10 @@ class ShardedForward:
             *map(_outline, leaves),
         ]
         plain = [x for x in leaves if isinstance(x, Tensor) and not isinstance(x, DTensor)]
-        device = self.ranks.mesh.device_type
+        device = self.ranks.device_for()
         contents = sum(checksum(x).to(device) for x in plain if x.layout == torch.strided)
-        generators = [torch.random, *([] if device == "cpu" else [torch.get_device_module(device)])]
-        states = [generator.get_rng_state() for generator in generators]
+        generators = default_generators(device)
+        states = [generator.get_state() for generator in generators]
         randomness = digest(b"".join(state.numpy().tobytes() for state in states))
         by_outline, by_contents, by_randomness = self.ranks.dissenters(
             [digest(outline), contents, randomness]
@@ -161,13 +162,13 @@ class ShardedForward:
         for generator, state in zip(generators, states, strict=True):
             first = state.clone()
             self.ranks.copy_first(first)
-            generator.set_rng_state(first)
+            generator.set_state(first)
         try:
             yield
         finally:
             if self.ranks.rank in by_randomness:
                 for generator, state in zip(generators, states, strict=True):
-                    generator.set_rng_state(state)
+                    generator.set_state(state)
 
 
 def _outline(value: object) -> object:

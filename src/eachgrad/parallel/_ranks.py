@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,6 +14,11 @@ Spans = tuple[tuple[int, int], ...]  # [start, stop) ranges of indices, laid end
 Holdings = tuple[Spans, ...]  # what each rank holds along one dimension
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+# NCCL has no other types, such as int16, so those travel as bytes.
+_SENDABLE = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,7 @@ class Ranks:
 
     mesh: DeviceMesh
     mesh_dim: int = 0
+    device: torch.device | None = field(default=None, compare=False)  # this rank's model's
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
         return self
@@ -38,24 +44,30 @@ class Ranks:
     def rank(self) -> int:
         return self.mesh.get_local_rank(self.mesh_dim)
 
+    def device_for(self, x: Tensor | None = None) -> torch.device:
+        """Where a message travels. A mesh knows only a type, which names the current device."""
+        return self.device or (torch.device(self.mesh.device_type) if x is None else x.device)
+
     def combined(self, x: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         """Return a new tensor: the sum, or another reduction, of every rank's ``x``."""
-        total = x.detach().clone(memory_format=torch.contiguous_format)
-        if not (x.is_floating_point() or x.is_complex()):
-            total = total.long()  # the one integer type that every backend reduces
+        # int64 is the one integer type that every backend reduces.
+        dtype = x.dtype if x.is_floating_point() or x.is_complex() else torch.int64
+        total = x.detach().to(
+            self.device_for(x), dtype, copy=True, memory_format=torch.contiguous_format
+        )
         if self.size > 1 and total.numel():
             dist.all_reduce(total, op, self.group)
-        return total.to(x.dtype)
+        return total.to(x.device, x.dtype)
 
     def copy_first(self, x: Tensor) -> None:
         """Overwrite ``x`` with the first rank's."""
-        message = x.detach().to(self.mesh.device_type).contiguous()
+        message = x.detach().to(self.device_for()).contiguous()
         dist.broadcast(_flat(message).view(torch.uint8), group=self.group, group_src=0)
         x.detach().copy_(message)
 
     def dissenters(self, facts: Sequence[int | Tensor]) -> list[list[int]]:
         """For each integer, the ranks where it differs from the first rank's, in one all-reduce."""
-        table = torch.zeros(len(facts), self.size, dtype=torch.int64, device=self.mesh.device_type)
+        table = torch.zeros(len(facts), self.size, dtype=torch.int64, device=self.device_for())
         for row, fact in enumerate(facts):
             table[row, self.rank] = fact
         rows = self.combined(table).tolist()
@@ -66,20 +78,20 @@ class Ranks:
 
         A slice that nobody holds is zero. Only ranks that share a slice exchange a message.
         """
-        rank, group = self.rank, self.group
+        rank, group, device = self.rank, self.group, self.device_for(x)
         messages: list[tuple[Any, Tensor, int]] = []
         arrivals: list[tuple[tuple[int, int, int], Tensor]] = []
         for peer in (peer for peer in range(self.size) if peer != rank):
             if sent := list(_overlaps(held[rank], wanted[peer])):
                 parcel = torch.cat([x.narrow(dim, start, length) for start, _, length in sent], dim)
-                messages.append((dist.isend, parcel.contiguous(), peer))
+                messages.append((dist.isend, parcel.to(device).contiguous(), peer))
             if received := list(_overlaps(held[peer], wanted[rank])):
                 lengths = [length for _, _, length in received]
-                parcel = x.new_empty(resized(x.shape, dim, sum(lengths)))
+                parcel = x.new_empty(resized(x.shape, dim, sum(lengths)), device=device)
                 messages.append((dist.irecv, parcel, peer))
                 arrivals += zip(received, parcel.split(lengths, dim), strict=True)
         operations = [
-            dist.P2POp(send_or_receive, parcel, group=group, group_peer=peer)
+            dist.P2POp(send_or_receive, _sendable(parcel), group=group, group_peer=peer)
             for send_or_receive, parcel, peer in messages
             if parcel.numel()
         ]
@@ -88,7 +100,7 @@ class Ranks:
         for request in requests:
             request.wait()
         for (_, start, length), piece in arrivals:
-            result.narrow(dim, start, length).add_(piece)
+            result.narrow(dim, start, length).add_(piece.to(x.device))
         return result
 
 
@@ -104,6 +116,10 @@ def checksum(x: Tensor) -> Tensor:
     data = _flat(x.detach().contiguous()).view(words)
     sums = data.view(rows, len(data) // rows).sum(1, dtype=words)  # a wider sum would copy x
     return (sums * torch.arange(1, 2 * rows, 2, device=x.device)).sum()
+
+
+def _sendable(contiguous: Tensor) -> Tensor:
+    return contiguous if contiguous.dtype in _SENDABLE else _flat(contiguous).view(torch.uint8)
 
 
 def _flat(contiguous: Tensor) -> Tensor:

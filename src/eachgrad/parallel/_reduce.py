@@ -44,7 +44,7 @@ def reduce(
         if not isinstance(placement, Shard):
             placements.append(placement)
         elif placement.dim in axes:
-            across.append(Ranks(x.device_mesh, mesh_dim))
+            across.append(Ranks(x.device_mesh, mesh_dim, x.device))
             placements.append(Replicate())
         else:
             placements.append(Shard(remaining_dim(placement.dim, axes, keepdim)))

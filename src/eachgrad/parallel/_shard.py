@@ -37,8 +37,9 @@ def shard(
             host waits for it.
     """
     _check_arguments(module, mesh, split)
-    ranks = Ranks(mesh)
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    devices = (t.device for t in tensors.values() if t.device.type == mesh.device_type)
+    ranks = Ranks(mesh, device=next(devices, None))
     outline = [(name, t.shape, t.dtype, t.requires_grad) for name, t in tensors.items()]
     (others,) = ranks.dissenters([digest((split, check_inputs, outline))])
     if others:

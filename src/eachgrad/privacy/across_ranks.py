@@ -61,7 +61,11 @@ class RankTeam(Team):
                 "distributed=mesh['data'].get_group()."
             )
         device = next(self.model.parameters(), torch.empty(0)).device
-        return Ranks(DeviceMesh.from_group(group, device.type)) if group.size() > 1 else None
+        if group.size() == 1:
+            return None
+        # No backend sends from Apple's GPUs.
+        device = torch.device("cpu") if device.type == "mps" else device
+        return Ranks(DeviceMesh.from_group(group, device.type), device=device)
 
     def own_names(self, by_name: Any) -> Any:
         if not (self._is_wrapped and isinstance(by_name, Mapping)):
@@ -122,7 +126,7 @@ class RankTeam(Team):
     def anywhere(self, *facts: bool) -> list[bool]:
         if self._shards is None:
             return list(facts)
-        counts = self._shards.combined(torch.tensor(facts, device=self._shards.mesh.device_type))
+        counts = self._shards.combined(torch.tensor(facts))
         return [bool(count) for count in counts.tolist()]
 
     def whole(self, tensor: Tensor) -> Tensor:
@@ -143,7 +147,7 @@ class RankTeam(Team):
             for name, parameter in parameters.items()
         ]
         outlines = [(part.shape, part.dtype, part.device) for part in own]
-        flags = torch.zeros(2, ranks.size, device=ranks.mesh.device_type)
+        flags = torch.zeros(2, ranks.size, device=ranks.device_for())
         flags[:, ranks.rank] = torch.tensor(
             [failure is not None, isinstance(failure, SamplesInteract)]
         )
@@ -223,7 +227,7 @@ def _fingerprint(records: Records) -> object:
 
     def summary() -> list[object]:
         with seeded(0):
-            leaves = tree_leaves([records.dataset[i] for i in (0, len(records.dataset) - 1)])
+            leaves = tree_leaves([records.read(i) for i in (0, len(records.dataset) - 1)])
         sizes = [x.abs().sum() for x in leaves if isinstance(x, Tensor) and x.dtype != torch.bool]
         sizes += [
             abs(x).sum() for x in leaves if isinstance(x, np.ndarray) and x.dtype.kind in "fiu"
