@@ -3,6 +3,8 @@ import math
 
 import dp_accounting
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from opacus.accountants import PRVAccountant
 from scipy.optimize import brentq
 from scipy.stats import norm
@@ -11,6 +13,7 @@ from eachgrad import InvalidArgument
 from eachgrad.cli import main
 from eachgrad.privacy import epsilon_for, noise_for
 from eachgrad.privacy.accounting import Phase, composed_epsilon
+from eachgrad.privacy.composition import epsilon_on_grid
 
 
 def spent(noise, rate, steps, delta=1e-5):
@@ -157,3 +160,87 @@ def test_the_command_warns_and_refuses_on_standard_error(capsys):
     status, out, err = budget(capsys, "--steps 1 --epsilon nan --delta 1e-5")
     assert (status, out) == (1, "")
     assert "epsilon must be" in err
+
+
+def planned(capsys, **typed):
+    options = {"dataset_size": "60000", "batch_size": "600", "steps": "1", "delta": "1e-5"}
+    flags = {"noise_multiplier": "0"} | options | typed
+    main(["budget", "--json", *(f"--{k.replace('_', '-')}={x}" for k, x in flags.items())])
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("60,000", "6e4", "6E+04", "60_000", "60 000", "60\u202f000", "60\xa0000", "60'000"),
+        *("60k", "0.06M", "60000.0", " 60000 ", "6x10^4", "6×10⁴", "\uff16\uff10000", "60,000.00"),
+    ],
+)
+def test_a_count_as_people_type_it(capsys, text):
+    assert planned(capsys, dataset_size=text)["sample_rate"] == 0.01
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["1/100000", "1 / 100,000", "1/1e5", "1/1,00,000", "0,00001", "10^-5", "10**-5", "1e\u22125"],
+)
+def test_a_fraction_as_people_type_it(capsys, text):
+    assert planned(capsys, delta=text)["delta"] == 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("dataset_size", "60.000", "could mean 60000 or 60"),
+        ("noise_multiplier", "1,540", "could mean 1540 or 1.54"),
+        ("batch_size", "0.5", "not a whole number"),
+        ("batch_size", "1e999999", "not a whole number"),
+        ("batch_size", "6,00", "not a whole number"),
+        ("delta", "1/0", "not a number"),
+        ("delta", "small", "not a number"),
+        ("steps", "sNaN", "not a number"),
+    ],
+)
+def test_a_number_that_is_unclear_is_refused_with_the_cause(capsys, name, text, message):
+    with pytest.raises(SystemExit):
+        planned(capsys, **{name: text})
+    assert message in capsys.readouterr().err
+
+
+def schedule(kinds, rate, steps, first=2.0, last=0.9):
+    return [Phase(first * (last / first) ** (n / kinds), rate, steps) for n in range(kinds)]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "first", "delta", "slack"),
+    [(100, 60, 1e-5, 1.002), (7, 1, 1e-9, 1.002), (3000, 300, 1e-7, 1.005), (9, 1e4, 1e-11, 1.01)],
+)
+@pytest.mark.parametrize("rate", [1, 1 - 1e-9])
+def test_a_schedule_bounds_the_closed_form(kinds, first, delta, slack, rate):
+    phases = schedule(kinds, rate, 3, first, first / 2)
+    exact = exact_epsilon(math.sqrt(sum(n / noise**2 for noise, _, n in phases)), delta)
+    assert exact * (1 - 1e-7) <= composed_epsilon(phases, delta) <= slack * exact
+
+
+@settings(max_examples=8)
+@given(
+    st.lists(
+        st.builds(Phase, st.floats(0.7, 8), st.floats(0.002, 1), st.integers(1, 40)),
+        min_size=1,
+        max_size=3,
+    ),
+    st.sampled_from([1e-3, 1e-8]),
+)
+def test_composing_at_once_agrees_with_dp_accounting(phases, delta):
+    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=2**-7)
+    for phase in phases:
+        accountant.compose(phase.event())
+    theirs = accountant.get_epsilon(delta)
+    assert epsilon_on_grid(phases, 2**-7, delta) == pytest.approx(theirs, rel=1e-5, abs=1e-7)
+
+
+def test_a_schedule_builds_no_distribution_point_by_point(monkeypatch):
+    monkeypatch.delattr(dp_accounting.pld.privacy_loss_distribution, "from_gaussian_mechanism")
+    theirs = PRVAccountant()
+    theirs.history = phases = schedule(12, 0.02, 30)
+    assert composed_epsilon(phases, 1e-5) == pytest.approx(theirs.get_epsilon(1e-5), abs=0.015)

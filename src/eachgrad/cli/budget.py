@@ -3,8 +3,11 @@
 import argparse
 import json
 import math
+import re
 import sys
+import unicodedata
 import warnings
+from decimal import Decimal, DecimalException
 from typing import Any
 
 # Help is in ASCII, since the output of a pipe on Windows has no Greek letters.
@@ -12,8 +15,11 @@ _EXAMPLES = """\
 examples:
   eachgrad budget --dataset-size 50000 --batch-size 1000 --epochs 40 --delta 1e-5 \\
       --noise-multiplier 1.54
-  eachgrad budget --dataset-size 50000 --batch-size 1000 --steps 2000 --delta 1e-5 \\
+  eachgrad budget --dataset-size 50,000 --batch-size 1e3 --steps 2000 --delta 1/100000 \\
       --epsilon 3 --json"""
+_GROUPS = re.compile(r"[1-9]\d{0,2}([,. '’_])(?:\d{2,3}\1)*\d{3}((?!\1)[.,]\d*)?")  # noqa: RUF001
+_POWER = re.compile(r"(?:(?<=\d) ?[x×*] ?|^)10 ?(?:\^|\*\*) ?\(?([-+]?\d+)\)?$")
+_SUFFIXES = {"k": 10**3, "K": 10**3, "M": 10**6}
 
 
 def add_commands(commands: Any) -> None:
@@ -27,28 +33,28 @@ def add_commands(commands: Any) -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
-        "--dataset-size", type=int, required=True, metavar="N", help="number of records"
+        "--dataset-size", type=_whole, required=True, metavar="N", help="number of records"
     )
     parser.add_argument(
-        "--batch-size", type=int, required=True, metavar="N", help="expected records per step"
+        "--batch-size", type=_whole, required=True, metavar="N", help="expected records per step"
     )
     parser.add_argument(
         "--delta",
-        type=float,
+        type=_real,
         required=True,
         help="the guarantee's delta; keep it well below 1 / dataset size",
     )
     length = parser.add_mutually_exclusive_group(required=True)
-    length.add_argument("--epochs", type=float, help="expected passes over the data")
-    length.add_argument("--steps", type=int, help="number of updates, in place of --epochs")
+    length.add_argument("--epochs", type=_real, help="expected passes over the data")
+    length.add_argument("--steps", type=_whole, help="number of updates, in place of --epochs")
     given = parser.add_mutually_exclusive_group(required=True)
     given.add_argument(
         "--noise-multiplier",
-        type=float,
+        type=_real,
         metavar="SIGMA",
         help="find the epsilon of this noise: its standard deviation over the clipping bound",
     )
-    given.add_argument("--epsilon", type=float, help="find the least noise within this epsilon")
+    given.add_argument("--epsilon", type=_real, help="find the least noise within this epsilon")
     parser.add_argument(
         "--json", action="store_true", help="print JSON; epsilon is in full, or null if infinite"
     )
@@ -86,3 +92,47 @@ def _run(arguments: argparse.Namespace) -> None:
         return
     for name, value in (facts | {"epsilon": rounded_up(epsilon)}).items():
         print(f"{name.replace('_', ' '):<18}{value}")
+
+
+def _whole(text: str) -> int:
+    value = _quotient(text, is_whole=True)
+    if not (math.isfinite(value) and value == value.to_integral_value()):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a whole number. Write one, such as 60000."
+        )
+    return int(value)
+
+
+def _real(text: str) -> float:
+    return float(_quotient(text, is_whole=False))
+
+
+def _quotient(text: str, is_whole: bool) -> Decimal:
+    """A number as people type it: 60,000, 6e4, 60k, 1/60000, 10^-5 or 0,5."""
+    raised = re.sub("[⁻⁰¹²³⁴-⁹]+", r"^\g<0>", text)
+    above, slash, below = unicodedata.normalize("NFKC", raised).replace("−", "-").partition("/")
+    try:
+        # What a fraction divides by is a count, such as the dataset's size.
+        return _number(above, is_whole) / (_number(below, is_whole=True) if slash else 1)
+    except DecimalException:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number. Write it as in 60000, 60,000, 6e4, 0.5 or 1/60000."
+        ) from None
+
+
+def _number(text: str, is_whole: bool) -> Decimal:
+    text = _POWER.sub(lambda power: f"{'' if power.start() else 1}e{power[1]}", text.strip())
+    if text[-1:] in _SUFFIXES:
+        return _number(text[:-1], is_whole=False) * _SUFFIXES[text[-1]]
+    if (grouped := _GROUPS.fullmatch(text)) is not None:
+        mark, digits = grouped[1], text.replace(grouped[1], "").replace(",", ".")
+        if grouped[2] or text.count(mark) > 1 or mark not in ",." or (is_whole and mark == ","):
+            return Decimal(digits)
+        if is_whole or mark == ",":
+            raise argparse.ArgumentTypeError(
+                f"{text!r} could mean {digits} or {float(text.replace(',', '.')):g}. Write one of "
+                "those."
+            )
+    if is_whole and "," in text:  # A digit is missing or extra, since a count has no fraction.
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number. Check its commas.")
+    return Decimal(text.replace(",", "."))

@@ -1,6 +1,7 @@
 """ε for Poisson-sampled Gaussian steps, with add-or-remove neighbours, from ``dp-accounting``."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cache, lru_cache, reduce
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy import arguments, dependencies
+from eachgrad.privacy import arguments, composition, dependencies
 
 # The series for orders near 1 may not converge.
 _RENYI_ORDERS = [*(quarters / 4 for quarters in range(7, 44)), *range(11, 65), 128, 256, 512, 1024]
@@ -23,6 +24,9 @@ _FINEST_EPSILON = 1e-4  # A smaller ε gets this one's grid.
 _NOISE_RANGE = (1e-100, 1e9)  # Outside it the arithmetic overflows, so less noise is assumed.
 _MOST_NOISE = 2.0**20
 _LEAST_NOISE = 2.0**-20
+_FEW_KINDS = 4  # More kinds of step than these are a schedule.
+_WIDEST_SCHEDULE_SPAN = 500.0
+_MOST_KINDS, _LEVELS_PER_OCTAVE = 256, 256  # Beyond this many, noise is rounded to these levels.
 
 
 class Phase(NamedTuple):
@@ -94,65 +98,104 @@ def calibrate(spent: Callable[[float], float], target: float) -> float:
     return noise
 
 
-def composed_epsilon(phases: Iterable[Phase], delta: float, renyi: bool = False) -> float:
+def composed_epsilon(phases: Iterable[Phase], delta: float) -> float:
     """Return an upper bound on the ε of all the phases together.
 
-    It comes from privacy loss distributions, with an allowance in δ for their rounding. It comes
-    from Rényi DP if ``renyi``, or if δ is so small that they give no bound or a worse one.
+    It comes from privacy loss distributions, with an allowance in δ for their rounding, or from
+    Rényi DP if δ is so small that they give no bound or a worse one.
     """
-    delta = arguments.probability("delta", delta)
-    least, most = _NOISE_RANGE
-    taken = tuple(Phase(min(noise, most), rate, steps) for noise, rate, steps in phases if steps)
-    if not taken:
-        return 0.0
-    if any(phase.noise_multiplier < least for phase in taken):
-        return math.inf
+    delta, taken = arguments.probability("delta", delta), _kinds(phases)
+    if not taken or _lacks_noise(taken):
+        return math.inf if taken else 0.0
     steps = sum(phase.steps for phase in taken)
-    if steps > _MOST_STEPS:
+    rounding, epsilon = _PLD_ROUNDING * steps, math.inf
+    if steps <= _MOST_PLD_STEPS and rounding < delta:
+        epsilon = _pld_epsilon(taken, delta - rounding)
+        if math.log(delta - rounding) - epsilon < _LEAST_LOG:
+            epsilon = math.inf
+        elif rounding < delta / 1000:  # Until it takes up much of δ, Rényi's bound is looser.
+            return epsilon
+    return min(epsilon, renyi_epsilon(taken, delta)[0])
+
+
+def renyi_epsilon(
+    phases: Iterable[Phase], delta: float, orders: Iterable[float] | None = None
+) -> tuple[float, float]:
+    """Return the least of Rényi DP's upper bounds on ε, and the order that gives it."""
+    delta, taken = arguments.probability("delta", delta), _kinds(phases)
+    tried = tuple(
+        arguments.number("Each order", order, "above 1 and at most 1e6", lambda x: 1 < x <= 1e6)
+        for order in (_RENYI_ORDERS if orders is None else orders)
+    )
+    arguments.count("The number of orders", len(tried))
+    if not taken or _lacks_noise(taken):
+        return (math.inf if taken else 0.0), 0.0
+    divergences = sum(
+        steps * (_divergences(noise, rate, tried) + _RENYI_ROUNDING) for noise, rate, steps in taken
+    )
+    rdp = dependencies.module(dependencies.ACCOUNTING).rdp
+    epsilon, order = rdp.compute_epsilon(tried, divergences, delta)
+    return float(epsilon), float(order)
+
+
+def _kinds(phases: Iterable[Phase]) -> tuple[Phase, ...]:
+    """Like steps together, so that a run ends at the same ε however often it resumed."""
+    taken = _merged(Phase(min(noise, _NOISE_RANGE[1]), rate, n) for noise, rate, n in phases if n)
+    if sum(phase.steps for phase in taken) > _MOST_STEPS:
         raise InvalidArgument(
             f"ε cannot be computed accurately for more than {_MOST_STEPS:,} steps. "
             "Use fewer steps or epochs."
         )
-    rounding = _PLD_ROUNDING * steps
-    if renyi or steps > _MOST_PLD_STEPS or rounding >= delta:
-        return _renyi_epsilon(taken, delta)
-    epsilon = _pld_epsilon(taken, delta - rounding)
-    if math.log(delta - rounding) - epsilon < _LEAST_LOG:
-        return _renyi_epsilon(taken, delta)
-    # Rényi's bound is the looser one, until the rounding takes up much of δ.
-    return epsilon if rounding < delta / 1000 else min(epsilon, _renyi_epsilon(taken, delta))
+    if len(taken) <= _MOST_KINDS or _lacks_noise(taken):
+        return taken
+    return _merged(Phase(_rounded_down(noise), rate, steps) for noise, rate, steps in taken)
+
+
+def _merged(phases: Iterable[Phase]) -> tuple[Phase, ...]:
+    counts: Counter[tuple[float, float]] = Counter()
+    for noise, rate, steps in phases:
+        counts[noise, rate] += steps
+    return tuple(Phase(*kind, steps) for kind, steps in counts.items())
+
+
+def _rounded_down(noise: float) -> float:
+    """Less noise only raises ε."""
+    return min(noise, 2 ** (math.floor(math.log2(noise) * _LEVELS_PER_OCTAVE) / _LEVELS_PER_OCTAVE))
+
+
+def _lacks_noise(phases: tuple[Phase, ...]) -> bool:
+    return any(phase.noise_multiplier < _NOISE_RANGE[0] for phase in phases)
 
 
 @lru_cache(maxsize=256)
 def _pld_epsilon(phases: tuple[Phase, ...], delta: float) -> float:
     """Refine the grid of privacy losses until it overstates ε by about one part in 10,000.
 
-    Every grid gives an upper bound. Its relative excess is near 2 × steps × (spacing / ε)².
+    Every grid gives an upper bound. Its relative excess is near 2 × steps × (spacing / ε)². A
+    schedule, where each kind of step costs a transform, stops at one part in 1,000.
     """
-    span = max(_loss_span(phase) for phase in phases)
+    span = max(composition.loss_span(noise, rate) for noise, rate, _ in phases)
     if span > _WIDEST_LOSS_SPAN:
         return math.inf
     steps = sum(phase.steps for phase in phases)
     spacing = _power_of_two_below(min(span / 256, 1.0))
+    is_schedule = len(phases) > _FEW_KINDS and span < _WIDEST_SCHEDULE_SPAN
+    on_grid = composition.epsilon_on_grid if is_schedule else _in_pairs
     while True:
-        runs = (_one_step(noise, rate, spacing).self_compose(n) for noise, rate, n in phases)
         with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
-            epsilon = float(reduce(lambda a, b: a.compose(b), runs).get_epsilon_for_delta(delta))
+            epsilon = on_grid(phases, spacing, delta)
         if not 0 < epsilon < math.inf:
             return epsilon
-        share = min(0.006 / math.sqrt(steps), 0.002)
+        share = min(0.006 / math.sqrt(steps), 0.002) * (4 if is_schedule else 1)
         wanted = max(max(epsilon, _FINEST_EPSILON) * share, span / 2**17)
         if wanted >= spacing:
             return epsilon
         spacing = _power_of_two_below(wanted)
 
 
-def _loss_span(phase: Phase) -> float:
-    """The largest privacy loss of one step, for noise within ten deviations."""
-    unsampled = (10 + 0.5 / phase.noise_multiplier) / phase.noise_multiplier
-    if unsampled > 30:
-        return max(unsampled + math.log(phase.sample_rate), 1.0)
-    return math.log1p(phase.sample_rate * math.expm1(unsampled))
+def _in_pairs(phases: tuple[Phase, ...], spacing: float, delta: float) -> float:
+    runs = (_one_step(noise, rate, spacing).self_compose(n) for noise, rate, n in phases)
+    return float(reduce(lambda a, b: a.compose(b), runs).get_epsilon_for_delta(delta))
 
 
 def _power_of_two_below(value: float) -> float:
@@ -167,10 +210,7 @@ def _one_step(noise_multiplier: float, sample_rate: float, spacing: float) -> An
     )
 
 
-def _renyi_epsilon(phases: tuple[Phase, ...], delta: float) -> float:
-    dp_accounting = dependencies.module(dependencies.ACCOUNTING)
-    accountant = dp_accounting.rdp.RdpAccountant(_RENYI_ORDERS)
-    for phase in phases:
-        accountant.compose(phase.event())
-    divergences = accountant.rdp.clip(min=0) + _RENYI_ROUNDING * sum(p.steps for p in phases)
-    return float(dp_accounting.rdp.compute_epsilon(_RENYI_ORDERS, divergences, delta)[0])
+@lru_cache(maxsize=4096)
+def _divergences(noise_multiplier: float, sample_rate: float, orders: tuple[float, ...]) -> Any:
+    accountant = dependencies.module(dependencies.ACCOUNTING).rdp.RdpAccountant(orders)
+    return accountant.compose(Phase(noise_multiplier, sample_rate, 1).event()).rdp.clip(min=0)
