@@ -12,7 +12,7 @@ from torch.utils.data import StackDataset, Subset, TensorDataset
 
 from eachgrad import EachgradError, NotSeparable, per_sample
 from eachgrad.privacy import epsilon_for
-from eachgrad.privacy.batches import to_device
+from eachgrad.privacy.transfer import to_device
 from tests.privacy.helpers import (
     clipped,
     gradient_rows,

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -18,7 +18,9 @@ from torch.utils.data import (
 
 from eachgrad.errors import InvalidArgument
 from eachgrad.privacy.checks.collation import Collate, Collated, Record, collated, stacked
+from eachgrad.privacy.held_generators import HeldGenerators, start_worker
 from eachgrad.privacy.randomness import seeded
+from eachgrad.privacy.transfer import Ahead, Parcel, can_pin
 
 
 class Request(NamedTuple):
@@ -48,15 +50,6 @@ def dataset_size(dataset: Any) -> int:
     return len(dataset)
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Move the tensors in nested containers, and any other object that has ``to``."""
-    if type(batch) is list:  # The usual batch, for which tree_map takes longer than the move.
-        return [to_device(part, device) for part in batch]
-    if isinstance(batch, Tensor):
-        return batch.to(device)
-    return tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, batch)
-
-
 @dataclass(frozen=True)
 class Records(Dataset[Any]):
     """A dataset read one record at a time, so that only ``collate_fn`` sees records together."""
@@ -67,7 +60,15 @@ class Records(Dataset[Any]):
 
     def read(self, index: int) -> Record:
         """Each read of a dataset with a random transform is another view of the record."""
+        with self._generators.following_the_seed():
+            return self._views_of(index)
+
+    def _views_of(self, index: int) -> Record:
         return [self.dataset[index] for _ in range(self.views)]
+
+    @cached_property
+    def _generators(self) -> HeldGenerators:
+        return HeldGenerators(self.dataset)
 
     def batch(self, indices: Tensor, seed: int | None = None) -> Collated:
         if self.collate_fn in (None, default_collate):
@@ -75,7 +76,10 @@ class Records(Dataset[Any]):
             if batch is not None:
                 return stacked(batch, len(indices), self.views)
         with seeded(seed):
-            return collated(self.collate_fn, list(map(self.read, indices.tolist())), self.views)
+            # Looked for anew, since a transform or its generator may have been replaced.
+            with HeldGenerators(self.dataset).following_the_seed():
+                records = list(map(self._views_of, indices.tolist()))
+            return collated(self.collate_fn, records, self.views)
 
     def __getitem__(self, request: Request) -> Collated:
         return self.batch(*request)
@@ -94,39 +98,48 @@ def _gather(dataset: Any, indices: Tensor) -> Any:
 
 
 class Batches:
-    """Each step's micro-batches, fetched on demand or, by workers, ahead of time."""
+    """Each step's micro-batches: on demand, or ahead of time for workers and accelerators."""
 
     def __init__(self, records: Records, workers: int) -> None:
         self._records = records
         self._workers = workers
-        self._prefetched: Iterator[Any] | None = None
+        self._prefetched: Ahead | None = None
         self._next_step: int | None = None
 
     def fetch(
-        self, own: list[Request], requests: Callable[[int], list[Request]], step: int, end: int
+        self,
+        own: list[Request],
+        requests: Callable[[int], list[Request]],
+        steps: range,
+        device: torch.device,
     ) -> Iterator[tuple[Tensor, Collated]]:
-        """Yield the indices and the batch of each of this step's ``own`` requests.
+        """Yield the indices and the batch of each of the first step's ``own`` requests.
 
-        Workers go on to the ``requests`` of later steps, which stop at ``end``.
+        Fetching goes on to the ``requests`` of the later ``steps``.
         """
-        if not self._workers:
+        if not (self._workers or can_pin(device)):
             for request in own:
                 yield request.indices, self._records[request]
             return
-        if self._prefetched is None or self._next_step != step:
-            self._prefetched = self._start(r for s in range(step, end) for r in requests(s))
-        self._next_step = None  # If this step is abandoned halfway, the workers start again.
+        if self._prefetched is None or self._next_step != steps.start:
+            self._prefetched = self._start((r for s in steps for r in requests(s)), device)
+        self._next_step = None  # If this step is abandoned halfway, fetching starts again.
         for request in own:
             yield request.indices, next(self._prefetched)
-        self._next_step = step + 1
-        if self._next_step == end:
-            self.stop()
+        self._next_step = steps.start + 1
+
+    def read_ahead(self, end: int) -> None:
+        """Fetch the next step's first batch while the device works on this one."""
+        if self._next_step == end or not (self._prefetched is None or self._prefetched.prepare()):
+            self.stop()  # After an error, that step tries again itself.
 
     def stop(self) -> None:
         """End the workers, and forget what they have fetched."""
         self._prefetched = None
 
-    def _start(self, requests: Iterator[Request]) -> Iterator[Any]:
+    def _start(self, requests: Iterator[Request], device: torch.device) -> Ahead:
+        if not self._workers:
+            return Ahead(map(self._records.__getitem__, requests), device)
         generator = torch.Generator()  # Seeds the workers, and leaves the global state alone.
         generator.seed()
         loader = DataLoader(
@@ -134,11 +147,9 @@ class Batches:
             batch_size=None,
             sampler=requests,
             num_workers=self._workers,
-            collate_fn=_unchanged,
+            collate_fn=Parcel,  # type: ignore[arg-type]
+            pin_memory=can_pin(device),
+            worker_init_fn=start_worker,
             generator=generator,
         )
-        return iter(loader)
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
+        return Ahead.of_loader(loader, device)

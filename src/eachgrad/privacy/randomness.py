@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from eachgrad.generators import default_generators
+
 _CPU = torch.device("cpu")
 _DROPOUT_RATES = ("dropout_p", "dropout")  # In fused attention, and in cuDNN's and MPS's LSTM.
 
@@ -18,10 +20,15 @@ class _Turn:
     """The global generators serve one thread at a time, or two would restore each other's seeds."""
 
     lock = threading.RLock()
+    thread: int | None = None  # The one that has seeded them.
+
+    @classmethod
+    def reset(cls) -> None:
+        cls.lock, cls.thread = threading.RLock(), None
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(_Turn, "lock", threading.RLock()))
+    os.register_at_fork(after_in_child=_Turn.reset)
 
 
 class PythonState(NamedTuple):
@@ -44,11 +51,6 @@ class PythonState(NamedTuple):
         return hash((self.python, self.numpy["has_gauss"], *parts))
 
 
-def _torch_generators(device: torch.device) -> list[torch.Generator]:
-    accelerators = getattr(torch.get_device_module(device), "default_generators", ())
-    return [torch.default_generator, *([accelerators[device.index or 0]] if accelerators else [])]
-
-
 @contextmanager
 def seeded(
     seed: int | None, device: torch.device = _CPU, python: PythonState | None = None
@@ -62,7 +64,8 @@ def seeded(
         return
     with _Turn.lock:
         before = PythonState.now()
-        states = [(generator, generator.get_state()) for generator in _torch_generators(device)]
+        states = [(generator, generator.get_state()) for generator in default_generators(device)]
+        outer, _Turn.thread = _Turn.thread, threading.get_ident()
         try:
             for generator, _ in states:
                 generator.manual_seed(seed)
@@ -73,9 +76,15 @@ def seeded(
                 python.restore()
             yield
         finally:
+            _Turn.thread = outer
             before.restore()
             for generator, state in states:
                 generator.set_state(state)
+
+
+def is_seeded() -> bool:
+    """Whether this thread is inside a ``seeded`` block."""
+    return _Turn.thread == threading.get_ident()
 
 
 def without_dropout(

@@ -16,7 +16,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.privacy import arguments, dependencies, optimizers
-from eachgrad.privacy.batches import Batches, Records, Request, dataset_size, to_device
+from eachgrad.privacy.batches import Batches, Records, Request, dataset_size
 from eachgrad.privacy.budget import Budget
 from eachgrad.privacy.checks import refusals
 from eachgrad.privacy.checks.collation import Collate
@@ -30,6 +30,7 @@ from eachgrad.privacy.randomness import seeded
 from eachgrad.privacy.run import Run, Step
 from eachgrad.privacy.team import Team, join
 from eachgrad.privacy.trainer_checkpoint import TrainerCheckpoint
+from eachgrad.privacy.transfer import to_device
 
 
 class PrivateTrainer:
@@ -217,6 +218,7 @@ class PrivateTrainer:
             self._scheduler.step()
         if self._average is not None:
             self._average.update_parameters(self._run.model)
+        self._batches.read_ahead(self.steps)
         if self._callback is not None:
             self._callback(self)
 
@@ -258,8 +260,11 @@ class PrivateTrainer:
                 indices = requests[0].indices if requests else torch.tensor([0])
                 run.rehearse(step, indices, program, always=False)
         seed = self._user_seeds(Purpose.MODEL, number)()
+        steps = range(number, self.steps)
         with seeded(seed, program.device):
-            for indices, batch in self._batches.fetch(requests, self._requests, number, self.steps):
+            for indices, batch in self._batches.fetch(
+                requests, self._requests, steps, program.device
+            ):
                 run.add_batch(step, indices.tolist(), batch, program)
         return step.sums
 
