@@ -12,8 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 import eachgrad
-from eachgrad import EachgradError, InvalidArgument, SamplesInteract
-from eachgrad.privacy import replace_batch_norm
+from eachgrad import EachgradError, SamplesInteract
 from tests.privacy.helpers import assert_state, movement, state_of, trainer_for
 from tests.zoo import CASES, MIXING, Case
 from tests.zoo.cases import squared_error
@@ -406,30 +405,3 @@ def test_the_tuned_group_norm_runs_and_is_followed():
     assert losses(torch.tanh)[0] == "TunedGroupNormBackward"
     with pytest.raises(SamplesInteract, match="in mean"):
         losses(lambda x: x + 1e-9 * x.mean(0))
-
-
-def test_replacing_batch_norm_makes_a_model_trainable():
-    case = MIXING["batch_norm_train"]()
-    optimizer, scale = torch.optim.SGD(case.model.parameters(), lr=0.1), case.model[2].weight
-    assert replace_batch_norm(case.model, groups=3) is case.model
-    assert (case.model[2].num_groups, case.model[2].weight is scale) == (2, True)
-    assert movement(case.model[2], trainer_for(case, optimizer).step).all()
-
-
-def test_replacing_keeps_sharing_and_leaves_features_something_to_normalise():
-    shared = nn.BatchNorm1d(32, affine=False)
-    model = replace_batch_norm(nn.Sequential(shared, nn.Sequential(shared)))
-    assert model[0] is model[1][0]
-    assert model(torch.randn(1, 32)).std(correction=0) == pytest.approx(1, abs=1e-3)
-    assert isinstance(replace_batch_norm(nn.BatchNorm3d(3)), nn.GroupNorm)
-
-
-def test_replacing_refuses_a_subclass_that_does_more():
-    class WithActivation(nn.BatchNorm2d):
-        def forward(self, x):
-            return super().forward(x).relu()
-
-    model = nn.Sequential(nn.BatchNorm2d(4), WithActivation(4))
-    with pytest.raises(InvalidArgument, match=r"1 \(WithActivation\)"):
-        replace_batch_norm(model)
-    assert isinstance(model[0], nn.BatchNorm2d)

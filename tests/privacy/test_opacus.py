@@ -191,13 +191,6 @@ def test_a_loop_that_reads_ahead_still_clips_each_record_alone():
         assert_close(2 * released, expected_sum(alone) if len(x) else 0 * released)
 
 
-def test_a_grad_scaler_is_refused():
-    loop, scaler = Loop(), torch.amp.GradScaler("cpu")
-    scaler.scale(loop.loss(next(iter(loop.loader)))).backward()
-    with pytest.raises(EachgradError, match="GradScaler"):
-        scaler.step(loop.optimizer)
-
-
 def test_inputs_get_gradients_and_several_backward_calls_add_up():
     case, loop = small_case(), Loop()
     x, y = next(iter(loop.loader))
@@ -322,7 +315,8 @@ def test_batch_norm_is_refused_whenever_it_trains_and_can_be_fixed():
     with pytest.raises(SamplesInteract, match="BatchNorm2d"):
         loop.epoch()
     assert torch.equal(case.model[2].running_mean, before)
-    case.model = ModuleValidator.fix(case.model)
+    with pytest.warns(UserWarning, match="learnt statistics"):
+        case.model = ModuleValidator.fix(case.model)
     assert PrivacyEngine().is_compatible(module=case.model)
     assert Loop(case).moved().any()
 

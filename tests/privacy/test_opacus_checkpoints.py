@@ -5,7 +5,7 @@ import opacus
 import pytest
 from torch.testing import assert_close
 
-from eachgrad import InvalidArgument
+from eachgrad import EachgradError, InvalidArgument
 from eachgrad.compat.opacus import PrivacyEngine
 from tests.privacy.opacus_loop import Loop, spent
 
@@ -44,3 +44,13 @@ def test_loading_never_lowers_epsilon_and_never_unpickles(tmp_path):
     assert loop.engine.get_epsilon(1e-5) == spent(2, rate=1.0)
     with pytest.raises(InvalidArgument, match="weights_only"):
         loop.engine.load_checkpoint(**parts, torch_load_kwargs={"weights_only": False})
+
+
+def test_a_part_is_never_passed_over_in_silence(tmp_path):
+    loop, path = saved_by(PrivacyEngine(), tmp_path / "run.pt"), tmp_path / "run.pt"
+    assert loop.engine.load_checkpoint(path=path, module=loop.model)["optimizer_state_dict"]
+    loop.engine.save_checkpoint(path=path, module=loop.model)
+    fresh = Loop()
+    with pytest.raises(EachgradError, match="saved without optimizer"):
+        fresh.engine.load_checkpoint(path=path, module=fresh.model, optimizer=fresh.optimizer)
+    assert len(fresh.engine.accountant) == 0

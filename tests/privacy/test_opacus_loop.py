@@ -131,7 +131,7 @@ def test_a_number_read_in_an_earlier_step_must_not_reach_the_loss():
                 loop.optimizer.step()
                 level = 0.9 * level + 0.1 * loss.item()
 
-    with pytest.raises(SamplesInteract, match="hands the batch's values to Python"):
+    with pytest.raises(SamplesInteract, match="reads a raw value of the batch"):
         train(1.0)
 
 

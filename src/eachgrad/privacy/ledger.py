@@ -15,10 +15,10 @@ class Ledger:
     adds its steps to those taken here, since both have been released.
     """
 
-    def __init__(self, own: str | None = None, renyi: bool = False) -> None:
+    def __init__(self, own: str | None = None) -> None:
         self._own = own or uuid.uuid4().hex  # The ranks of one run share it.
-        self._renyi = renyi
         self._runs: dict[str, list[Phase]] = {}
+        self._steps = 0  # Each step asks for it, and a schedule's history grows with every step.
 
     @property
     def history(self) -> list[Phase]:
@@ -26,22 +26,18 @@ class Ledger:
 
     @property
     def steps(self) -> int:
-        return _steps(self.history)
+        return self._steps
 
     def charge(self, event: Phase) -> None:
         run = self._runs.setdefault(self._own, [])
+        self._steps += event.steps
         if run and run[-1]._replace(steps=event.steps) == event:
             event = event._replace(steps=event.steps + run.pop().steps)
         run.append(event)
 
-    def epsilon(self, delta: float, planned: Iterable[Phase] = ()) -> float:
-        """An upper bound on the ε of the steps so far, and of any that are ``planned``."""
-        alike: dict[Phase, int] = {}  # So that a run ends at the same ε, however often it resumed.
-        for phase in (*self.history, *planned):
-            kind = phase._replace(steps=0)
-            alike[kind] = alike.get(kind, 0) + phase.steps
-        phases = [kind._replace(steps=steps) for kind, steps in alike.items()]
-        return composed_epsilon(phases, delta, renyi=self._renyi)
+    def epsilon(self, delta: float) -> float:
+        """An upper bound on the ε of the steps so far."""
+        return composed_epsilon(self.history, delta)
 
     def entries(self) -> dict[str, list[tuple[Any, ...]]]:
         """Each run's (noise multiplier, sample rate, steps), as plain data."""
@@ -49,16 +45,17 @@ class Ledger:
 
     def merge(self, entries: Mapping[str, Sequence[Sequence[Any]]]) -> None:
         """Add the steps that this ledger has not seen. Bad entries change nothing."""
-        checked = {name: [_phase(*phase) for phase in run] for name, run in entries.items()}
+        checked = {name: [checked_phase(*phase) for phase in run] for name, run in entries.items()}
         for name, run in checked.items():
             self._runs[name] = max(self._runs.get(name, []), run, key=_steps)
+        self._steps = _steps(self.history)
 
 
 def _steps(phases: Iterable[Phase]) -> int:
     return sum(phase.steps for phase in phases)
 
 
-def _phase(noise_multiplier: object, sample_rate: object, steps: object) -> Phase:
+def checked_phase(noise_multiplier: object, sample_rate: object, steps: object) -> Phase:
     return Phase(
         arguments.not_negative("noise_multiplier", noise_multiplier),
         arguments.sample_rate(sample_rate),

@@ -1,10 +1,9 @@
 """Checkpoints with Opacus's keys. Those that Opacus itself wrote load too."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from eachgrad.compat.opacus._accountant import Accountant
+from eachgrad.compat.opacus.accountants import IAccountant
 from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.privacy import checkpoint
 
@@ -18,7 +17,7 @@ Parts = Mapping[str, checkpoint.Stateful | None]
 
 def save(
     file: checkpoint.File,
-    accountant: Accountant,
+    accountant: IAccountant,
     module_state: Mapping[str, Any],
     parts: Parts,
     extras: Mapping[str, Any],
@@ -34,7 +33,7 @@ def save(
 
 def load(
     file: checkpoint.File,
-    accountant: Accountant,
+    accountant: IAccountant,
     module: Any,
     parts: Parts,
     module_options: Mapping[str, Any],
@@ -51,12 +50,13 @@ def load(
         raise EachgradError(f"Cannot load {file}: save_checkpoint did not write it. Use another.")
     if _HEADER in contents:
         checkpoint.check_format(file, contents.pop(_HEADER), _FORMAT, _VERSION)
-    states = {name: contents.pop(f"{name}_state_dict", None) for name in parts}
-    for name, part in parts.items():
-        if (part is None) != (states[name] is None):
-            place = "the checkpoint" if part is None else "the call"
-            warnings.warn(f"Only {place} has {name}, so it was not loaded.", stacklevel=3)
-    loaded = {name: part for name, part in parts.items() if part and states[name] is not None}
+    loaded = {name: part for name, part in parts.items() if part is not None}
+    states = {name: contents.pop(f"{name}_state_dict", None) for name in loaded}
+    for name in (name for name, state in states.items() if state is None):
+        raise EachgradError(
+            f"Cannot load {file}: it was saved without {name}, which would stay as it is now. "
+            f"If you mean that, leave {name}= out. Nothing has changed."
+        )
     with checkpoint.all_or_nothing(file, {"module": module, **loaded}):
         module.load_state_dict(contents["module_state_dict"], **module_options)
         for name, part in loaded.items():

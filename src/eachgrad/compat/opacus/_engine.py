@@ -1,7 +1,7 @@
 """``PrivacyEngine``: checks Opacus's arguments, and ties loader, module and optimiser together."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,14 +10,14 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from eachgrad.compat.opacus import _checkpoints
-from eachgrad.compat.opacus._accountant import Accountant
-from eachgrad.compat.opacus._loader import PoissonLoader, batches_per_epoch
-from eachgrad.compat.opacus._module import PrivateModule
+from eachgrad.compat.opacus._module import GradSampleModule, PrivateModule
 from eachgrad.compat.opacus._optimizer import PrivateOptimizer
+from eachgrad.compat.opacus.accountants import IAccountant, create_accountant
+from eachgrad.compat.opacus.data_loader import DPDataLoader, PrivateLoader, batches_per_epoch
+from eachgrad.compat.opacus.distributed import ONE_PROCESS
 from eachgrad.compat.opacus.validators import ModuleValidator
 from eachgrad.errors import InvalidArgument
 from eachgrad.privacy import arguments, checkpoint, dependencies, optimizers
-from eachgrad.privacy.accounting import Phase, calibrate
 from eachgrad.privacy.batches import Records, dataset_size
 from eachgrad.privacy.budget import warn_of_large_delta
 from eachgrad.privacy.loop.driver import Loop
@@ -28,6 +28,7 @@ _CHOICES = {
     "clipping": ("flat", "per_layer"),
     "grad_sample_mode": ("hooks", "functorch", "ew", "ghost"),
 }
+_TOLERANCES = ("epsilon_tolerance", "eps_error", "delta_error")  # Calibration is finer anyway.
 
 
 class PrivacyEngine:
@@ -55,8 +56,28 @@ class PrivacyEngine:
 
     def __init__(self, *, accountant: str = "prv", secure_mode: bool = False) -> None:
         dependencies.require()
-        self.accountant = Accountant(accountant)
+        self._has_run = False
+        self.accountant = create_accountant(accountant)
         self.secure_mode = secure_mode
+
+    @property
+    def accountant(self) -> IAccountant:
+        """Until ``make_private``, it may be replaced by another of eachgrad's."""
+        return self._accountant
+
+    @accountant.setter
+    def accountant(self, accountant: IAccountant) -> None:
+        if not isinstance(accountant, IAccountant):
+            raise InvalidArgument(
+                f"A {type(accountant).__qualname__} from {type(accountant).__module__} would not "
+                "be told of the steps. Take one from eachgrad.compat.opacus.accountants."
+            )
+        if self._has_run:
+            raise InvalidArgument(
+                "make_private has tied the steps to the present accountant, so a new one would "
+                "miss them. Set it before make_private, or use accountant.load_state_dict."
+            )
+        self._accountant, accountant._has_engine = accountant, True
 
     def make_private(
         self,
@@ -96,31 +117,33 @@ class PrivacyEngine:
                 f"The criterion's reduction is not loss_reduction={loss_reduction!r}. Match them."
             )
         noise_multiplier = arguments.not_negative("noise_multiplier", noise_multiplier)
-        module = module._module if isinstance(module, PrivateModule) else module
+        wrapper, module = module, module._module if isinstance(module, GradSampleModule) else module
         if isinstance(optimizer, PrivateOptimizer):
             optimizer = optimizer.original_optimizer
         optimizers.check_optimizer(optimizer)
         clipper = _clipper(module, optimizer, clipping, max_grad_norm)
         ModuleValidator.validate(module, strict=True)
-        arguments.instance("data_loader", data_loader, DataLoader)
         batches, size = batches_per_epoch(data_loader), dataset_size(data_loader.dataset)
         mean, batch_dim = loss_reduction == "mean", 0 if batch_first else 1
 
         sampler, noise = PoissonSampler(size, 1 / batches), GaussianNoise(noise_multiplier)
         mechanism = Mechanism(sampler, clipper, noise, divisor=size // batches if mean else 1)
         records = Records(data_loader.dataset, data_loader.collate_fn, views=1)
-        given = (
-            mechanism,
-            module,
-            optimizer,
-            records,
-            self.accountant.ledger,
-            _seed(noise_generator),
+        ledger, seed = self.accountant._settled(), _seed(noise_generator)
+        if isinstance(wrapper, GradSampleModule):
+            wrapper.remove_hooks()
+        loop = Loop(
+            mechanism, module, optimizer, records, ledger, seed, mean=mean, batch_dim=batch_dim
         )
-        loop = Loop(*given, mean=mean, batch_dim=batch_dim)
-        loader = PoissonLoader(data_loader, loop, batches, batch_dim, rand_on_empty)
+        self._has_run = True
+        loader = PrivateLoader.from_data_loader(
+            data_loader, batch_first=batch_first, rand_on_empty=rand_on_empty
+        )._join(loop)
+        if isinstance(data_loader, DPDataLoader) and not isinstance(data_loader, PrivateLoader):
+            data_loader._join(loop)  # A framework goes on with the loader that it already has.
         private = PrivateOptimizer(loop, size // batches, loss_reduction)
-        wrapped = PrivateModule(module, loop.recorder) if wrap_model else loop.recorder
+        settings = {"batch_first": batch_first, "loss_reduction": loss_reduction}
+        wrapped = PrivateModule(module, loop.recorder, **settings) if wrap_model else loop.recorder
         if grad_sample_mode == "ghost":
             return wrapped, private, _ghost_criterion(criterion, loss_reduction), loader
         return wrapped, private, loader
@@ -135,34 +158,25 @@ class PrivacyEngine:
         target_delta: float,
         epochs: float,
         max_grad_norm: float | Sequence[float],
+        alphas: Iterable[float] | None = None,
         **options: Any,
     ) -> tuple[Any, ...]:
         """``make_private``, with the least noise that ends ``epochs`` within ``target_epsilon``.
 
         Steps that this engine has already counted come out of the same budget.
         """
-        arguments.instance("data_loader", data_loader, DataLoader)
         batches = batches_per_epoch(data_loader)
         target = arguments.positive("target_epsilon", target_epsilon)
         delta = arguments.probability("target_delta", target_delta)
         steps = math.ceil(arguments.positive("epochs", epochs) * batches)
         warn_of_large_delta(delta, dataset_size(data_loader.dataset), stacklevel=3)
-        if self.get_epsilon(delta) >= target:
-            raise InvalidArgument(
-                f"This engine has already spent ε={self.get_epsilon(delta):.3f}, which leaves "
-                f"nothing of target_epsilon={target:g}. Raise the target."
-            )
-
-        def spent(noise: float) -> float:
-            return self.accountant.ledger.epsilon(delta, [Phase(noise, 1 / batches, steps)])
-
         return self.make_private(
             module=module,
             optimizer=optimizer,
             data_loader=data_loader,
-            noise_multiplier=calibrate(spent, target),
+            noise_multiplier=self.accountant._noise_for(target, delta, 1 / batches, steps, alphas),
             max_grad_norm=max_grad_norm,
-            **options,
+            **{name: value for name, value in options.items() if name not in _TOLERANCES},
         )
 
     def get_epsilon(self, delta: float) -> float:
@@ -246,14 +260,12 @@ def _refuse(module: nn.Module, poisson_sampling: bool, unsupported: dict[str, An
         raise InvalidArgument(f"eachgrad cannot honour {', '.join(unsupported)}. Leave it out.")
     if not poisson_sampling:
         raise InvalidArgument(
-            "With poisson_sampling=False the accountant's ε would not hold. Leave it out."
+            "With poisson_sampling=False the accountant's ε would not hold. Leave it out. Under "
+            "Lightning, wrap the data module in DPLightningDataModule."
         )
     # By name, to cover Opacus's own wrapper and to import none of them.
     if any(kind.__name__.endswith(("DataParallel", "FSDPModule")) for kind in type(module).__mro__):
-        raise InvalidArgument(
-            "make_private runs in one process, on a plain module. To train in several processes, "
-            "use eachgrad.PrivateTrainer."
-        )
+        raise InvalidArgument(ONE_PROCESS)
 
 
 def _clipper(

@@ -1,15 +1,18 @@
 """The optimiser whose ``step`` hands over to the private run."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from eachgrad.errors import EachgradError
 from eachgrad.privacy import arguments, optimizers
+from eachgrad.privacy.loop import loss_scaling
 from eachgrad.privacy.loop.driver import Loop
+from eachgrad.privacy.loop.watch import unwatched
 from eachgrad.privacy.mechanism import GaussianNoise
 
 _SHARED = ("param_groups", "state", "defaults")
@@ -23,7 +26,8 @@ class PrivateOptimizer(Optimizer):
     look at the data. Each step is charged at the noise that it had.
     """
 
-    _step_supports_amp_scaling = True  # So that a GradScaler calls step, which can refuse it.
+    _step_supports_amp_scaling = True  # So a GradScaler leaves it to step, and skips none.
+    _scaler: GradScaler | None = None  # One that has looked at this step's gradients.
 
     def __init__(self, loop: Loop, expected_batch_size: int, loss_reduction: str) -> None:
         self.original_optimizer, self.loop = loop.run.optimizer, loop
@@ -36,6 +40,8 @@ class PrivateOptimizer(Optimizer):
     def __getattr__(self, name: str) -> Any:
         if name == "original_optimizer" or name.startswith("__"):
             raise AttributeError(name)
+        if name == "param_groups":
+            self._scaler = loss_scaling.scaler_of(sys._getframe(1)) or self._scaler
         return getattr(self.original_optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -69,13 +75,6 @@ class PrivateOptimizer(Optimizer):
         self.loop.zero_grad()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        if "found_inf" in vars(self):
-            del self.found_inf, self.grad_scale
-            self.loop.zero_grad()
-            raise EachgradError(
-                "A GradScaler's factor would be clipped along with the gradient, and its skipped "
-                "steps reveal the data. Use bfloat16 autocast, which needs no scaler."
-            )
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -89,7 +88,13 @@ class PrivateOptimizer(Optimizer):
                 arguments.positive("max_grad_norm", self.max_grad_norm)
             ),
         )
-        self.loop.step(self._update)
+        if self.loss_reduction == "mean":
+            divisor = arguments.positive("expected_batch_size", self.expected_batch_size)
+            run.mechanism = replace(run.mechanism, divisor=divisor)
+        scaler, self._scaler = self._scaler, None
+        with unwatched():
+            scale = None if scaler is None else loss_scaling.taken_over(scaler, self)
+        self.loop.step(self._update, scale)
         return loss
 
     def _update(self) -> None:

@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from eachgrad.errors import EachgradError
 from eachgrad.privacy import optimizers
 from eachgrad.privacy.batches import Records
-from eachgrad.privacy.checks.collation import Collated, stacked
+from eachgrad.privacy.checks.collation import stacked
 from eachgrad.privacy.checks.passes import stored_records
 from eachgrad.privacy.checks.state import Snapshot
 from eachgrad.privacy.ledger import Ledger
-from eachgrad.privacy.loop import python_values, source
+from eachgrad.privacy.loop import loss_scaling, python_values, source
+from eachgrad.privacy.loop.feedback import Feedback
 from eachgrad.privacy.loop.model_call import ModelCall
 from eachgrad.privacy.loop.numbers import Constants
 from eachgrad.privacy.loop.recorder import Recorder
@@ -29,8 +31,9 @@ from eachgrad.privacy.mechanism.keystream import Purpose
 from eachgrad.privacy.randomness import PythonState
 from eachgrad.privacy.run import Run, Step
 from eachgrad.privacy.team import Team
+from eachgrad.privacy.transfer import Ahead
 
-Fetch = Callable[[Iterator[list[int]]], Iterator[Collated]]
+Fetch = Callable[[Iterator[list[int]], torch.device], Ahead]
 
 
 class Loop:
@@ -57,6 +60,9 @@ class Loop:
         self._undone, self._constants = Undone(), Constants()
         self._rates: list[Any] = []
         self._has_state = False
+        self._batches: Ahead | None = None
+        self._scale: Tensor | None = None  # A GradScaler's, in the step at hand.
+        self._feedback = Feedback(optimizer)
 
     def zero_grad(self) -> None:
         """Gradients always become None: any tensor there before ``step`` would be a raw one."""
@@ -85,12 +91,12 @@ class Loop:
         watch.tickets = tickets = Tickets()
         # Workers read ahead of the loop, so each side gets its own view of the draws.
         pieces, ahead = itertools.tee(self._draw(count, most, first))
-        batches = fetch(piece.indices for piece in ahead)
-        device = next(self.run.model.parameters()).device.type
+        device = next(self.run.model.parameters()).device
+        batches = fetch((piece.indices for piece in ahead), device)
         try:
             for piece in pieces:
-                collated = next(batches)
-                tape = Tape(collated.batch, len(piece.indices), device, watch.on_freed)
+                collated, self._batches = next(batches), batches
+                tape = Tape(collated.batch, len(piece.indices), device.type, watch.on_freed)
                 tickets.open.append(Ticket(piece, self.run.follow(collated), tape))
                 self._undone.note(piece.draw)
                 watch.is_in_for = source.is_in_for_statement()
@@ -114,22 +120,31 @@ class Loop:
             raise
         finally:
             if watch.tickets is tickets:
+                self._batches = None
                 self.recorder.end_interrupted_calls()
                 watch.is_in_for = False
                 watch.settle(stays_on=False)
 
-    def step(self, update: Callable[[], object]) -> None:
-        """Add the piece that backward has reached. After a batch's last, ``update``."""
+    def step(self, update: Callable[[], object], scale: Tensor | None) -> None:
+        """Add the piece that backward has reached. After a batch's last, ``update``.
+
+        ``scale`` is what a GradScaler has multiplied the loss by.
+        """
         reached, self.recorder.reached = self.recorder.reached, {}
         self._watch.switch_off()
+        self._scale = scale
         try:
             with self._watch.not_taping():
+                for call in reached:
+                    call.unscale(scale)
                 is_released = self._add(reached)
         finally:
             for call in reached:
                 call.release()
         if is_released:
             update()
+        if self._batches is not None:
+            self._batches.prepare()
         self._watch.settle(stays_on=self._watch.is_in_for)
 
     def _add(self, reached: dict[ModelCall, Ticket | None]) -> bool:
@@ -191,16 +206,19 @@ class Loop:
                 "batch. A schedule that counts pieces reveals the batches' sizes. Step it once an "
                 "epoch, or from optimizer.attach_step_hook, which runs once a batch."
             )
+        numbers = python_values.with_free_numbers(ticket.tape)
         if call is None or not piece.indices:
             step.model_state = followed.close().after
         else:
-            reads, is_untraced = self._watch.reads.values(), self._watch.is_untraced
-            refusal = python_values.refusal(ticket.tape, reads, is_untraced)
+            if self._scale is not None:
+                loss_scaling.check_loss_is_wide(ticket.tape)
+            refusal = python_values.refusal(ticket.tape, numbers, self._watch.is_untraced)
             followed.notes.refusal = followed.notes.refusal or refusal
             self._watch.note_reads(e for taped in ticket.tape.calls for e in taped.escapes)
             self._constants.note(ticket.tape)
             forward = partial(call.losses, len(piece.indices), self._mean, step.parameters)
             run.add(step, piece.indices, followed, forward, self._program(ticket, step))
+        self._feedback.check(ticket.tape, numbers, self._watch, self._scale, step.mechanism)
         self._has_state = bool(step.model_state)
         tickets.use(ticket)
         if piece.is_last:
@@ -212,6 +230,7 @@ class Loop:
 
     def _program(self, ticket: Ticket, step: Step) -> TapeProgram:
         def losses(call: ModelCall, records: int) -> Tensor:
+            call.unscale(self._scale)
             return call.losses(records, self._mean, step.parameters, telling=True)
 
         reduction = "mean" if self._mean else "sum"

@@ -10,12 +10,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from eachgrad.errors import EachgradError
 from eachgrad.graph import nodes
 from eachgrad.precision import widened
 from eachgrad.privacy.containers import map_tensors, tensors_in
+
+_FLOAT16_BOOST = 2.0**15
+
+Pairs = list[tuple[Tensor, Tensor]]  # Outputs, each with its gradient.
 
 
 def record_dim(tensor: Tensor, batch_dim: int) -> int:
@@ -36,8 +40,12 @@ def _ignore(call: "ModelCall") -> None:
 class ModelCall:
     """The outputs of one call of the model, with their graph, and what backward has sent them."""
 
-    def __init__(self, outputs: list[Tensor], batch_dim: int) -> None:
+    def __init__(self, outputs: list[Tensor], batch_dim: int, model: nn.Module) -> None:
         self.outputs = outputs
+        # In float16, the gradient of a mean would underflow, or overflow under a GradScaler.
+        self.widens = any(output.dtype == torch.float16 for output in outputs) and any(
+            p.requires_grad and p.dtype != torch.float16 for p in model.parameters()
+        )
         self.cotangents: dict[int, Tensor] = {}
         self.anchor = torch.zeros(0, requires_grad=True)  # Stands for the parameters in the graph.
         self.on_backward: Callable[[ModelCall], None] = _ignore
@@ -59,6 +67,10 @@ class ModelCall:
             if grad is not None:
                 earlier, grad = self.cotangents.get(index), grad.as_subclass(Tensor)
                 self.cotangents[index] = grad.clone() if earlier is None else earlier + grad
+
+    def unscale(self, scale: Tensor | None) -> None:
+        if scale is not None:
+            self.cotangents = {n: g / scale.to(g.device) for n, g in self.cotangents.items()}
 
     def release(self) -> None:
         """Free the graph, which the user's loss would otherwise keep alive."""
@@ -86,10 +98,10 @@ class ModelCall:
         pairs = [(self.outputs[index], grad) for index, grad in self.cotangents.items()]
         if records > 1:  # One record owns everything, even if squeeze() has taken its dimension.
             self._check_rows(records)
-            pairs = self._at_rows(pairs, records, parameters)
+            pairs = self._at_rows(pairs, records, mean, parameters)
         elif telling:
             with suppress(EachgradError):
-                pairs = self._at_rows(pairs, records, parameters) or pairs
+                pairs = self._at_rows(pairs, records, mean, parameters) or pairs
         if not pairs:
             raise EachgradError(
                 "The loss does not depend on any of the model's batched outputs. Return the "
@@ -119,18 +131,22 @@ class ModelCall:
             )
 
     def _at_rows(
-        self, pairs: list[tuple[Tensor, Tensor]], records: int, parameters: Mapping[str, Tensor]
-    ) -> list[tuple[Tensor, Tensor]]:
+        self, pairs: Pairs, records: int, is_mean: bool, parameters: Mapping[str, Tensor]
+    ) -> Pairs:
         found = [(output, grad) for output, grad in pairs if output.ndim]
         for output, grad in pairs:
-            found += (
-                [] if output.ndim else self._through_own_loss(output, grad, records, parameters)
-            )
+            if not output.ndim:
+                found += self._through_own_loss(output, grad, records, is_mean, parameters)
         return found
 
     def _through_own_loss(
-        self, loss: Tensor, grad: Tensor, records: int, parameters: Mapping[str, Tensor]
-    ) -> list[tuple[Tensor, Tensor]]:
+        self,
+        loss: Tensor,
+        grad: Tensor,
+        records: int,
+        is_mean: bool,
+        parameters: Mapping[str, Tensor],
+    ) -> Pairs:
         """Carry the gradient of a loss that the model computed down to the outputs beside it."""
         batched = {
             nodes.edge_of(x): x for x in self.outputs if x.ndim and self._rows_of(x) == records
@@ -142,10 +158,19 @@ class ModelCall:
             for node, output in reached:  # Or an output below another would count its share twice.
                 hooks.enter_context(node.register_prehook(partial(_without, output)))
             outputs = [batched[edge] for edge in reached]
-            grads = torch.autograd.grad(
-                loss, outputs, grad, retain_graph=True, materialize_grads=True
-            )
-        return list(zip(outputs, grads, strict=True))
+
+            def pulled(factor: float) -> list[Tensor]:
+                grads = torch.autograd.grad(
+                    loss, outputs, grad * factor, retain_graph=True, materialize_grads=True
+                )
+                return [*grads] if factor == 1 else [widened(g) / factor for g in grads]
+
+            if all(output.dtype != torch.float16 for output in outputs):
+                return list(zip(outputs, pulled(1), strict=True))
+            # At the scale of one record's loss, and far above it wherever that does not overflow.
+            own = records if is_mean else 1
+            both = zip(outputs, pulled(own * _FLOAT16_BOOST), pulled(own), strict=True)
+            return [(output, fine.where(fine.isfinite(), coarse)) for output, fine, coarse in both]
 
 
 def _outputs_below(
@@ -191,7 +216,10 @@ class Tap(torch.autograd.Function):
         ctx.call = call
         ctx.edges = nodes.gradient_edges([nodes.edge_of(tensor) for tensor in inputs])
         ctx.set_materialize_grads(False)
-        return tuple(output.detach() for output in call.outputs)
+        return tuple(
+            x.detach().float() if call.widens and x.dtype == torch.float16 else x.detach()
+            for x in call.outputs
+        )
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -205,8 +233,8 @@ class Tap(torch.autograd.Function):
                 "optimizer.step() has already used this forward pass. Run the model again."
             )
         if ctx.call.is_training():
-            ctx.call.on_backward(ctx.call)
             ctx.call.receive(grads)
+            ctx.call.on_backward(ctx.call)
         sent = [
             (output, grad)
             for output, grad in zip(ctx.call.outputs, grads, strict=True)

@@ -1,6 +1,6 @@
 """The loop's own Python cannot be run again, so no value that it read may reach the loss."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,16 +13,22 @@ from eachgrad.privacy.loop import source
 from eachgrad.privacy.loop.tape import Call, Kind, Tape, numbers_in
 
 
+def with_free_numbers(tape: Tape) -> dict[Call, set[Any]]:
+    """The calls on the way to the loss that take numbers which the source does not spell out."""
+    sizes = {tape.records, *(n for call in tape.calls for n in numbers_in(call.sizes))}
+    needed = tape.leading_to(Kind.BACKWARD)
+    return {call: free for call in needed if (free := _free_numbers(call, sizes))}
+
+
 def refusal(
-    tape: Tape, earlier: Iterable[Escape], is_untraced: Callable[[Tensor], bool]
+    tape: Tape,
+    with_numbers: dict[Call, set[Any]],
+    is_untraced: Callable[[Tensor], bool],
 ) -> SamplesInteract | None:
-    """``earlier`` are the loop's reads of other batches."""
     if tape.records < 2:
         return None
     needed = tape.leading_to(Kind.BACKWARD)
-    sizes = {tape.records, *(n for call in tape.calls for n in numbers_in(call.sizes))}
-    with_numbers = {call: free for call in needed if (free := _free_numbers(call, sizes))}
-    if with_numbers and (error := _from_earlier_lines(tape, with_numbers, earlier)) is not None:
+    if with_numbers and (error := _from_the_size(tape, with_numbers)) is not None:
         return error
     used = set(needed)
     has_other_loss = sum(call.kind is Kind.BACKWARD for call in needed) > 1 or any(
@@ -36,7 +42,7 @@ def refusal(
         for escape in call.escapes if later else ():
             if source.is_assertion(escape.line):
                 continue
-            line, others = escape.place.line, _tensor_lines(tape) - {escape.place.line}
+            line, others = escape.place.line, tensor_lines(tape) - {escape.place.line}
             brings_numbers = any(
                 not source.share_a_function(line, c.line) or source.feeds(line, c.line, others)
                 for c in later
@@ -54,25 +60,20 @@ def _free_numbers(call: Call, sizes: set[int]) -> set[Any]:
     return numbers and numbers - source.literals(call.line)
 
 
-def _tensor_lines(tape: Tape) -> frozenset[Line]:
+def tensor_lines(tape: Tape) -> frozenset[Line]:
     """Those whose last call gives tensors."""
     last = {call.line: call.kind for call in tape.calls}
     return frozenset(line for line, kind in last.items() if kind in (Kind.TENSORS, Kind.MODEL))
 
 
-def _from_earlier_lines(
-    tape: Tape, with_numbers: dict[Call, set[Any]], earlier: Iterable[Escape]
-) -> SamplesInteract | None:
-    tensor_lines = _tensor_lines(tape)
+def _from_the_size(tape: Tape, with_numbers: dict[Call, set[Any]]) -> SamplesInteract | None:
+    stops = tensor_lines(tape)
     lengths = {c.line for c in tape.calls if tape.records in numbers_in(c.sizes)[:1]}
     for call, numbers in with_numbers.items():
-        for escape in earlier:
-            if source.feeds(escape.place.line, call.line, tensor_lines - {escape.place.line}):
-                return _read_too_early(escape)
         # A replay can follow the multiples of a length, and their inverses.
         if not all(x and (x % tape.records == 0 or 1 / x % tape.records == 0) for x in numbers):
             for line in filter(source.computes_with_a_length, lengths):
-                if source.feeds(line, call.line, tensor_lines):
+                if source.feeds(line, call.line, stops):
                     return SamplesInteract(
                         f"The loop computes a number from the batch's size at {quoted(line)}, and "
                         f"uses it at {quoted(call.line)}, so that one record would change the "

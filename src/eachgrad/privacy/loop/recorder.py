@@ -172,7 +172,7 @@ class Recorder:
         outputs = with_gradients(output) if torch.is_grad_enabled() else []
         if not outputs:
             return output
-        call = ModelCall(outputs, self._batch_dim)
+        call = ModelCall(outputs, self._batch_dim, self._model)
         if self._replayed is not None:
             self._replayed.append(call)
             return call.tapped(output, inputs, lambda call: None)

@@ -36,7 +36,7 @@ def _covers(node: ast.AST, number: int) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _enclosing(line: Line) -> list[ast.AST]:
+def enclosing(line: Line) -> list[ast.AST]:
     """The module, and each statement around the line, outermost first."""
     tree = _parsed("".join(linecache.getlines(line[0])))
     around = (
@@ -47,9 +47,9 @@ def _enclosing(line: Line) -> list[ast.AST]:
     return [tree, *around] if tree and around else []
 
 
-def _own_nodes(line: Line) -> Iterator[ast.AST]:
+def own_nodes(line: Line) -> Iterator[ast.AST]:
     """The parts of the line's statement, without the statements in its body."""
-    for statement in _enclosing(line)[-1:]:
+    for statement in enclosing(line)[-1:]:
         for child in ast.iter_child_nodes(statement):
             if not isinstance(child, ast.stmt):
                 yield from ast.walk(child)
@@ -58,7 +58,7 @@ def _own_nodes(line: Line) -> Iterator[ast.AST]:
 @lru_cache(maxsize=4096)
 def literals(line: Line) -> frozenset[float]:
     """The numbers that are written out in the expressions that start on the line."""
-    starts = (node for node in _own_nodes(line) if getattr(node, "lineno", 0) == line[1])
+    starts = (node for node in own_nodes(line) if getattr(node, "lineno", 0) == line[1])
     parts = (part for node in starts if isinstance(node, _OPERATIONS) for part in ast.walk(node))
     values = [part.value for part in parts if isinstance(part, ast.Constant)]
     return frozenset(sign * x for x in values if isinstance(x, int | float) for sign in (1, -1))
@@ -70,7 +70,7 @@ def _only_raises(node: ast.AST) -> bool:
 
 
 def is_assertion(line: Line) -> bool:
-    return any(map(_only_raises, _enclosing(line)[-1:]))
+    return any(map(_only_raises, enclosing(line)[-1:]))
 
 
 def _conditions(scope: ast.AST) -> Iterator[ast.expr]:
@@ -92,9 +92,9 @@ def _filled(nodes: Iterable[ast.AST]) -> list[ast.expr]:
 
 def _holders(line: Line) -> set[str]:
     """The names that a line assigns, or whose objects it fills, as ``log.append(x)`` does."""
-    nodes = list(_own_nodes(line))
+    nodes = list(own_nodes(line))
     filled = _filled(nodes)
-    for statement in _enclosing(line)[-1:]:
+    for statement in enclosing(line)[-1:]:
         if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
             filled += [call.func.value] if isinstance(call.func, ast.Attribute) else []
     return _names(nodes, ast.Store) | set(map(ast.unparse, filled)) - {"self"}
@@ -102,15 +102,15 @@ def _holders(line: Line) -> set[str]:
 
 @lru_cache(maxsize=4096)
 def share_a_function(line: Line, other: Line) -> bool:
-    first, second = ([n for n in _enclosing(x) if isinstance(n, _SCOPES)] for x in (line, other))
-    return bool(first) and first == second and _enclosing(line)[-1] is not _enclosing(other)[-1]
+    first, second = ([n for n in enclosing(x) if isinstance(n, _SCOPES)] for x in (line, other))
+    return bool(first) and first == second and enclosing(line)[-1] is not enclosing(other)[-1]
 
 
 @lru_cache(maxsize=4096)
 def sets_attribute(line: Line) -> bool:
     """Whether the line sets an attribute, which other code may read. Adding to a total is not."""
-    is_assignment = any(isinstance(node, ast.Assign) for node in _enclosing(line)[-1:])
-    return is_assignment and any("." in name for name in _names(_own_nodes(line), ast.Store))
+    is_assignment = any(isinstance(node, ast.Assign) for node in enclosing(line)[-1:])
+    return is_assignment and any("." in name for name in _names(own_nodes(line), ast.Store))
 
 
 @lru_cache(maxsize=4096)
@@ -119,7 +119,7 @@ def feeds(line: Line, other: Line, tensor_lines: frozenset[Line]) -> bool:
 
     Assignments on ``tensor_lines`` make tensors, so a Python value goes no further through them.
     """
-    around = _enclosing(line)
+    around = enclosing(line)
     if not around or line[0] != other[0] or line in tensor_lines:
         return False
     scope = next(node for node in reversed(around[:-1]) if isinstance(node, _SCOPES))
@@ -132,36 +132,36 @@ def feeds(line: Line, other: Line, tensor_lines: frozenset[Line]) -> bool:
     names = _holders(line)
     for _ in statements:
         names = names.union(*(stored for loaded, stored in statements if loaded & names))
-    return bool(names & _names(_own_nodes(other), ast.Load))
+    return bool(names & _names(own_nodes(other), ast.Load))
 
 
 @lru_cache(maxsize=4096)
 def is_changed_in_place(line: Line) -> bool:
     """Whether a later line writes into what this one assigns, as ``a /= 2`` and ``a[0] = 1`` do."""
-    scopes = [node for node in _enclosing(line) if isinstance(node, _SCOPES)]
+    scopes = [node for node in enclosing(line) if isinstance(node, _SCOPES)]
     later = [n for s in scopes[-1:] for n in ast.walk(s) if getattr(n, "lineno", 0) > line[1]]
     targets = [n.target for n in later if isinstance(n, ast.AugAssign)] + _filled(later)
-    is_assignment = any(isinstance(node, ast.Assign) for node in _enclosing(line)[-1:])
-    assigned = _names(_own_nodes(line), ast.Store)
+    is_assignment = any(isinstance(node, ast.Assign) for node in enclosing(line)[-1:])
+    assigned = _names(own_nodes(line), ast.Store)
     return is_assignment and not assigned.isdisjoint(map(ast.unparse, targets))
 
 
 @lru_cache(maxsize=4096)
 def computes_with_a_length(line: Line) -> bool:
     """Whether the line does arithmetic on a batch's length, as ``len(x) / size`` does."""
-    sums = (ast.unparse(node) for node in _own_nodes(line) if isinstance(node, ast.BinOp))
+    sums = (ast.unparse(node) for node in own_nodes(line) if isinstance(node, ast.BinOp))
     return any(length in text for text in sums for length in ("len(", ".size(0)", ".shape[0]"))
 
 
 @lru_cache(maxsize=4096)
 def may_branch(line: Line, until: int | None) -> bool:
     """Whether a condition reads what the line computes, there or by name before line ``until``."""
-    around = _enclosing(line)
+    around = enclosing(line)
     if not around:
         return True
     scope = next(node for node in reversed(around[:-1]) if isinstance(node, _SCOPES))
     names = {
-        n.id for n in _own_nodes(line) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
+        n.id for n in own_nodes(line) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
     }
     return any(
         (_covers(test, line[1]) and any(isinstance(node, ast.Call) for node in ast.walk(test)))
@@ -176,6 +176,6 @@ def may_branch(line: Line, until: int | None) -> bool:
 @lru_cache(maxsize=4096)
 def is_conditional(line: Line, since: Line) -> bool:
     """Whether the line runs under a condition that was not already decided at ``since``."""
-    decided = _enclosing(since)
-    branches = [*_enclosing(line), *_own_nodes(line)]
+    decided = enclosing(since)
+    branches = [*enclosing(line), *own_nodes(line)]
     return not branches or any(isinstance(n, _BRANCHES) and n not in decided for n in branches)

@@ -19,10 +19,10 @@ from eachgrad.privacy.checks.refusals import Unrepeatable
 from eachgrad.privacy.containers import Opaque, is_plain_list, leaves, mapped
 from eachgrad.privacy.flow.log import Escape
 from eachgrad.privacy.flow.places import Line, frames, quoted
+from eachgrad.releases import running_function
 
 SIZE_READS = (Tensor.size, Tensor.__len__, Tensor.numel, Tensor.nelement, Tensor.shape.__get__)  # type: ignore[attr-defined]
 _BACKWARDS = (Tensor.backward, torch.autograd.backward)
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
 
 class Kind(Enum):
@@ -36,9 +36,11 @@ class Kind(Enum):
 class Ref(Opaque):
     """Stands for a value that the batch held or a call made, without keeping it alive."""
 
-    def __init__(self, memory: object = None, is_loss: bool = False) -> None:
+    def __init__(self, memory: object = None, tensor: Tensor | None = None) -> None:
         self.memory = memory or object()  # Views share it.
-        self.is_loss = is_loss
+        trained = tensor if tensor is not None and tensor.requires_grad else None
+        self.is_loss = trained is not None and trained.ndim == 0
+        self.has_float16_gradient = trained is not None and trained.dtype == torch.float16
 
 
 class Mode(NamedTuple):
@@ -132,6 +134,7 @@ class Tape:
         self.has_operators = False  # Whether some calls came from below torch's functions.
         self.has_unseen_calls = False  # Whether the watch paused, with the batch still waiting.
         self._functions: dict[int, Call] = {}  # Custom Functions, by their node's number.
+        self.loss: Tensor | None = None  # What backward was called on.
         self.totals = totals_of(batch)
         self.batch = [self._add(leaf, Ref()) for leaf in leaves(batch)]
 
@@ -164,6 +167,8 @@ class Tape:
         if self._functions and isinstance(value, Tensor) and nodes.is_custom(value.grad_fn):
             call = self._functions.get(nodes.sequence_number(value.grad_fn))
             if call is not None and self.ref(value) not in [*filter(None, call.results)]:
+                kind: Any = nodes.function_class(value.grad_fn)
+                call.function = kind.apply  # The frame may have left a doubt.
                 call.results += [None] * (value.output_nr + 1 - len(call.results))
                 call.results[value.output_nr] = self._add(value, Ref())
         return self.ref(value) or value
@@ -183,8 +188,7 @@ class Tape:
             base = next((x for x in given if x is leaf or _share_memory(x, leaf)), None)
             memory = None if base is None else memory_of(self.ref(base) or base)
             call.written = memory if base is leaf else call.written
-            is_loss = leaf.ndim == 0 and leaf.requires_grad
-            call.results.append(self._add(leaf, Ref(memory, is_loss)))
+            call.results.append(self._add(leaf, Ref(memory, leaf)))
 
     def record(
         self,
@@ -206,6 +210,8 @@ class Tape:
             kind = Kind.TENSORS
         elif function in _BACKWARDS:
             kind = Kind.BACKWARD
+            with torch._C._DisableTorchDispatch():
+                self.loss = given[0].data if given and given[0].numel() == 1 else None
         elif escapes:
             kind = Kind.PYTHON
         elif function in SIZE_READS:
@@ -229,12 +235,9 @@ class Tape:
     def _record_custom_function(self, where: Callable[[], tuple[Line, bool]]) -> None:
         """Its ``apply`` is not a torch function, so the first call in its forward tells of it."""
         number = nodes.next_sequence_number() - 1
-        frame = next((frame for frame in frames() if frame.f_code is _APPLY), None)
-        if frame is not None and number not in self._functions:
-            known = frame.f_locals
-            call = self.call(
-                Kind.TENSORS, known["cls"].apply, known["args"], known["kwargs"], *where()
-            )
+        if number not in self._functions and (running := running_function(frames())):
+            function, args, kwargs = running
+            call = self.call(Kind.TENSORS, function.apply, args, kwargs, *where())
             call.mode = call.mode._replace(records_graph=True)
             self._functions[number] = call
 

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from eachgrad.privacy.containers import leaves
 from eachgrad.privacy.flow.log import Batch, Escape, Log
 from eachgrad.privacy.flow.modes import FunctionMode, Handler, Modes
-from eachgrad.privacy.flow.places import Place, user_line
+from eachgrad.privacy.flow.places import Line, user_line
 from eachgrad.privacy.flow.trail import Trail
 from eachgrad.privacy.loop import own_counts
+from eachgrad.privacy.loop.copies import Copies
 from eachgrad.privacy.loop.tape import SIZE_READS, Kind
 from eachgrad.privacy.loop.tickets import Ticket, Tickets
 
@@ -37,7 +38,8 @@ class Watch(Trail):
         self.tickets = Tickets()
         self.is_taping = True
         self.is_in_for = False  # If so, the loader's iterator will be closed when the loop ends.
-        self.reads: dict[Place, Escape] = {}  # Where the loop has read earlier batches' values.
+        self.reads: set[Line] = set()  # Where the loop has read earlier batches' values.
+        self.copies = Copies()
         self._idle_calls = 0
         self._between_steps = Modes(FunctionMode(self._run_between_steps))
         self._parked: dict[type[Tensor], type[Tensor]] = {}
@@ -121,9 +123,17 @@ class Watch(Trail):
             self.switch_off()
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func not in SIZE_READS and func not in _QUESTIONS:
+            kwargs = self.copies.keywords(func, args, kwargs, self._sees_every_write)
         if func in own_counts.SIGNATURES:
             return own_counts.by_own_counts(self, func, args, kwargs)
         return super().run_function(func, args, kwargs)
+
+    def _sees_every_write(self) -> bool:
+        """It does not outside a for statement, or once NumPy has been given a batch's memory."""
+        calls = (call for ticket in self.tickets.open for call in ticket.tape.calls)
+        is_shared = any(call.kind is Kind.PYTHON for call in calls)
+        return self.is_in_for and bool(self.tickets.open) and not is_shared
 
     def _run_between_steps(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with torch._C.DisableTorchFunction():
@@ -136,7 +146,7 @@ class Watch(Trail):
         return result
 
     def note_reads(self, escapes: Iterable[Escape]) -> None:
-        self.reads.update((escape.place, escape._replace(shared=None)) for escape in escapes)
+        self.reads.update(escape.place.line for escape in escapes)
 
     def _park(self) -> None:
         for ticket in self.tickets.open:

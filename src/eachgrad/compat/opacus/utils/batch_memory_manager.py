@@ -5,8 +5,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from eachgrad.compat.opacus._loader import PoissonLoader
 from eachgrad.compat.opacus._optimizer import PrivateOptimizer
+from eachgrad.compat.opacus.data_loader import DPDataLoader
 from eachgrad.errors import InvalidArgument
 from eachgrad.privacy import arguments
 
@@ -18,14 +18,15 @@ def wrap_data_loader(
 ) -> DataLoader[Any]:
     """Return a loader of pieces. ``optimizer.step()`` updates only after a batch's last piece."""
     if not (
-        isinstance(data_loader, PoissonLoader)
+        isinstance(data_loader, DPDataLoader)
         and isinstance(optimizer, PrivateOptimizer)
-        and data_loader.loop is optimizer.loop
+        and data_loader._loop is optimizer.loop
     ):
         raise InvalidArgument(
             "data_loader and optimizer must be the ones that one call of make_private returned."
         )
-    return data_loader.in_pieces(arguments.count("max_physical_batch_size", max_batch_size))
+    piece = arguments.count("max_physical_batch_size", max_batch_size)
+    return data_loader._in_pieces(optimizer.loop, piece)
 
 
 class BatchMemoryManager:
