@@ -60,6 +60,11 @@ def test_any_cudnn_layer(kind, packing, lengths, used, count, options):
     assert_fast_and_exact(case, like_cuda(), CUDNN)
 
 
+@pytest.mark.parametrize("kind", ["gru", "projected"])
+def test_weights_stay_factored_through_the_flat_buffer_of_autocast(kind):
+    assert_fast_and_exact(layer_case(kind, **DEEP), like_cuda(torch.float64), CUDNN)
+
+
 def test_cudnn_in_half_precision_gives_float32():
     case = layer_case("lstm", "unsorted", **DEEP)
     single = in_dtype(case, torch.float32)
@@ -134,6 +139,16 @@ def test_samples_that_share_a_sequence_take_the_generic_path():
             assert eg.explain(losses, lstm).parameters["weight_hh_l0"].form == "generic"
             expected = one_pass_per_loss(losses, trainable(lstm))
             assert_exact(eg.per_sample(losses, lstm, retain_graph=True), expected)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_curvature_through_cudnn(kind):
+    case = layer_case(kind, used=(1, 2), **DEEP)
+    problem = case.model(*case.inputs), case.targets, nn.MSELoss()
+    expected = joined(eg.ggn(*problem, case.model).diagonal())
+    with like_cuda():
+        found = eg.ggn(case.model(*case.inputs), *problem[1:], case.model).diagonal()
+    assert_close(joined(found), expected, 1e-9)
 
 
 def test_cudnn_in_a_checkpoint():

@@ -3,7 +3,8 @@
 Whatever does not depend on the step before is done for all steps at once, and both directions go
 together, so that the loops launch few operators. Inside, tensors are
 ``[directions, steps, batch, features]``, with each direction's steps in the order that it takes
-them, and any padding last.
+them, and any padding last. Curvature runs this under ``torch.vmap``, so no gradient is added to in
+place.
 """
 
 from collections.abc import Sequence
@@ -60,7 +61,7 @@ class Timeline:
         return [self._reversed(sequence) if turns else sequence for sequence, turns in pairs]
 
     def split(self, sequence: Tensor) -> Tensor:
-        """A fresh tensor from a layer's output, in which the directions stand side by side."""
+        """From a layer's output, in which the directions stand side by side."""
         return torch.stack(self.turned(sequence.chunk(len(self.backwards), dim=2)))
 
     def unpadded(self, tensor: Tensor) -> Tensor:
@@ -68,14 +69,13 @@ class Timeline:
             return tensor
         return tensor.masked_fill((self._clock >= self.lengths)[..., None], 0)
 
-    def add_at_last_step(self, tensor: Tensor, values: Tensor | None) -> None:
+    def added_at_last_step(self, tensor: Tensor, values: Tensor | None) -> Tensor:
         if values is None:
-            return
+            return tensor
         if self.lengths is None:
-            tensor[:, -1] += values
-        else:
-            last = (self.lengths - 1)[:, None].expand_as(values)
-            tensor.scatter_add_(1, last[:, None], values[:, None])
+            return torch.cat([tensor[:, :-1], tensor[:, -1:] + values[:, None]], dim=1)
+        is_last = (self._clock == self.lengths - 1)[..., None]
+        return torch.where(is_last, tensor + values[:, None], tensor)
 
 
 def unroll(
@@ -107,12 +107,12 @@ def unroll(
     for layer, (last_grad, last_cell_grad) in zip(layers[::-1], last_grads[::-1], strict=True):
         read, input_gates, written = runs.pop()
         grads = torch.zeros_like(written) if output_grad is None else timeline.split(output_grad)
-        timeline.add_at_last_step(grads, last_grad)
+        grads = timeline.added_at_last_step(grads, last_grad)
         previous = torch.cat([layer.first_output[:, None], written[:, :-1]], dim=1)
         projected: list[Product] = []
         if mode == LSTM:
-            cell_grads = grads.new_zeros(*grads.shape[:3], input_gates.shape[3] // 4)
-            timeline.add_at_last_step(cell_grads, last_cell_grad)
+            zeros = written.new_zeros(()).expand(*grads.shape[:3], input_gates.shape[3] // 4)
+            cell_grads = timeline.added_at_last_step(zeros, last_cell_grad)
             gates = input_gates.add_(_hidden_gates(layer, previous))
             input_grads, projected = _lstm_grads(layer, gates, grads, cell_grads)
             hidden_grads = input_grads
@@ -120,7 +120,7 @@ def unroll(
             input_grads, hidden_grads = _gru_grads(layer, input_gates, previous, grads)
         else:
             slopes = (written > 0).to(written.dtype) if mode == RELU else 1 - written.square()
-            input_grads = hidden_grads = _back_through_outputs(layer, grads, slopes, None)
+            input_grads = hidden_grads = _back_through_outputs(layer, grads, slopes, None)[0]
         products.append([Product(input_grads, read), Product(hidden_grads, previous), *projected])
         if runs:
             sent_down = timeline.turned(_times(input_grads, layer.input_weight, None))
@@ -177,21 +177,22 @@ def _lstm_gates(gates: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 def _back_through_outputs(
     layer: Layer, grads: Tensor, slopes: Tensor, kept: Tensor | None
-) -> Tensor:
-    """Turn ``slopes``, each output's derivative by its hidden gates, into those gates' gradients.
+) -> tuple[Tensor, Tensor]:
+    """The gradients of the hidden gates, and of the outputs with what later steps send back.
 
-    ``kept`` is the share of the previous output that an output takes over. ``grads`` gains what
-    later steps send back.
+    ``slopes`` are each output's derivatives by its hidden gates, and ``kept`` is the share of the
+    previous output that it takes over.
     """
-    output_grads, gate_grads = grads.unbind(1), slopes.unbind(1)
+    output_grads, gate_grads = list(grads.unbind(1)), []
     by_gate = slopes.unflatten(3, (-1, grads.shape[3])).unbind(1)
     for time in reversed(range(len(output_grads))):
-        by_gate[time].mul_(output_grads[time][:, :, None])
+        gate_grads.append((by_gate[time] * output_grads[time][:, :, None]).flatten(2))
         if time:
-            output_grads[time - 1].baddbmm_(gate_grads[time], layer.hidden_weight)
-        if time and kept is not None:
-            output_grads[time - 1].addcmul_(output_grads[time], kept[:, time])
-    return slopes
+            grad = output_grads[time - 1].baddbmm(gate_grads[-1], layer.hidden_weight)
+            if kept is not None:
+                grad = grad.addcmul(output_grads[time], kept[:, time])
+            output_grads[time - 1] = grad
+    return torch.stack(gate_grads[::-1], dim=1), torch.stack(output_grads, dim=1)
 
 
 def _gru_grads(
@@ -204,9 +205,9 @@ def _gru_grads(
     by_reset = by_candidate * hidden_gates.chunk(3, dim=3)[2] * reset * (1 - reset)
     by_update = (previous - candidate) * update * (1 - update)
     slopes = torch.cat([by_reset, by_update, by_candidate * reset], dim=3)
-    hidden_grads = _back_through_outputs(layer, grads, slopes, update)
+    hidden_grads, grads = _back_through_outputs(layer, grads, slopes, update)
     common = hidden_grads[..., : 2 * grads.shape[3]]
-    return torch.cat([common, by_candidate.mul_(grads)], dim=3), hidden_grads
+    return torch.cat([common, by_candidate * grads], dim=3), hidden_grads
 
 
 def _lstm_grads(
@@ -228,26 +229,21 @@ def _lstm_grads(
         admit * (1 - candidate.square()),
         squashed * emit * (1 - emit),
     ]
-    by_gate = torch.stack(slopes, dim=3)
-    gate_grads, output_by_cell = by_gate.flatten(3), emit * (1 - squashed.square())
-    parts = (
-        grads,
-        cell_grads,
-        output_by_cell,
-        by_gate[:, :, :, :3],
-        by_gate[:, :, :, 3],
-        gate_grads,
+    by_gate, by_cell = (
+        torch.cat(slopes, dim=3).unbind(1),
+        (emit * (1 - squashed.square())).unbind(1),
     )
-    output_grads, each_cell_grad, by_cell, cell_gates, emit_gate, each_gate_grad = (
-        part.unbind(1) for part in parts
-    )
+    output_grads, from_later, gate_grads = list(grads.unbind(1)), list(cell_grads.unbind(1)), []
     for time in reversed(range(len(output_grads))):
         grad = output_grads[time]
         grad = grad if layer.projection is None else grad @ layer.projection
-        cell_grad = each_cell_grad[time].addcmul_(grad, by_cell[time])
-        cell_gates[time].mul_(cell_grad[:, :, None])
-        emit_gate[time].mul_(grad)
+        cell_grad = from_later.pop().addcmul(grad, by_cell[time])
+        gate_grads.append(torch.cat([*[cell_grad] * 3, grad], dim=2).mul_(by_gate[time]))
         if time:
-            each_cell_grad[time - 1].addcmul_(cell_grad, each_forget[time])
-            output_grads[time - 1].baddbmm_(each_gate_grad[time], layer.hidden_weight)
-    return gate_grads, [] if layer.projection is None else [Product(grads, emit * squashed)]
+            from_later[-1] = from_later[-1].addcmul(cell_grad, each_forget[time])
+            earlier = output_grads[time - 1]
+            output_grads[time - 1] = earlier.baddbmm(gate_grads[-1], layer.hidden_weight)
+    projected = []
+    if layer.projection is not None:
+        projected.append(Product(torch.stack(output_grads, dim=1), emit * squashed))
+    return torch.stack(gate_grads[::-1], dim=1), projected
