@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import eachgrad as eg
-from eachgrad.kernels import stock_group_norm as stock
+from eachgrad.kernels.stock import group_norm as stock
 from eachgrad.nn.functional import group_norm
 from tests.nn import definitions
 from tests.nn.definitions import assert_near, derivatives

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eachgrad as eg
-from eachgrad.kernels import stock_group_norm as stock
 from eachgrad.kernels.cpu import group_norm as tuned
+from eachgrad.kernels.stock import group_norm as stock
 from eachgrad.kernels.switch import forced_lanes
 from eachgrad.nn.functional import group_norm
 from tests.nn import definitions

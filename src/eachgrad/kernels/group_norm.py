@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from eachgrad.kernels import cpu, cuda
-from eachgrad.kernels import stock_group_norm as stock
 from eachgrad.kernels.devices import is_cuda
+from eachgrad.kernels.stock import group_norm as stock
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from eachgrad.errors import InvalidArgument
-from eachgrad.kernels import stock_group_norm as stock
-from eachgrad.kernels.stock_group_norm import activate
+from eachgrad.kernels.stock import group_norm as stock
+from eachgrad.kernels.stock.group_norm import activate
 from eachgrad.nn import _tuned_group_norm as tuned
 from eachgrad.nn._checks import check_counts, check_eps, check_floating
 from eachgrad.precision import cast, wide_dtype
@@ -42,7 +42,7 @@ def group_norm(
         return activate(torch.group_norm(input, num_groups, weight, bias, eps), activation)
     dtype = wide_dtype(input.dtype)
     weight, bias = (None if tensor is None else cast(tensor, dtype) for tensor in (weight, bias))
-    if tuned.is_eligible(input, weight, bias):
+    if tuned.is_eligible(input, weight, bias, num_groups, activation):
         return tuned.forward(input, weight, bias, num_groups, eps, activation)
     # PyTorch would round a 16-bit input's statistics to 16 bits for the backward pass.
     output = stock.forward(cast(input, dtype), weight, bias, num_groups, eps, activation)

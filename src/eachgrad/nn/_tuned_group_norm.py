@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from eachgrad.kernels import group_norm as kernels
-from eachgrad.kernels import stock_group_norm as stock
+from eachgrad.kernels.stock import group_norm as stock
 from eachgrad.nn._eager import is_plain_eager
 from eachgrad.precision import cast, widened
 from eachgrad.rules import sample_dims
@@ -26,8 +26,8 @@ def is_eligible(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    groups: int = 1,
-    activation: str | None = None,
+    groups: int,
+    activation: str | None,
 ) -> bool:
     if torch.compiler.is_compiling():  # before any size is compared, which would add a guard
         return False

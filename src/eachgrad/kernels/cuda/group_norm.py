@@ -13,7 +13,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from eachgrad.kernels import stock_group_norm as stock
 from eachgrad.kernels.cuda.launching import block, launch
 from eachgrad.kernels.cuda.planes import (
     Walk,
@@ -25,6 +24,7 @@ from eachgrad.kernels.cuda.planes import (
     write_pair,
 )
 from eachgrad.kernels.cuda.proof import Outline, Proven, outlined
+from eachgrad.kernels.stock import group_norm as stock
 
 
 @triton.jit
