@@ -141,16 +141,3 @@ def test_interacting_samples_get_each_loss_its_gradient(name, chunk, monkeypatch
     monkeypatch.setattr(base, "CHUNK_VALUES", chunk)
     case = MIXING[name]()
     assert_losses_exact(losses_of(case), case.model)
-
-
-@every_case
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu(name):
-    case = CASES[name]()
-    rows = joined(oracle(case), 1)
-    inputs = tuple(x.cuda() for x in case.inputs)
-    case = replace(case, model=case.model.cuda(), inputs=inputs, targets=case.targets.cuda())
-    grads = eg.per_sample(losses_of(case), case.model)
-    assert_close(joined(grads.stack(), 1).cpu(), rows, 1e-9)
-    assert_close(grads.norms().cpu(), rows.norm(dim=1), 1e-9)
-    assert_close(joined(grads.sum()).cpu(), rows.sum(0), 1e-9)

@@ -277,3 +277,27 @@ def match_with_tuned_kernels(mesh, split):
 @pytest.mark.parametrize("split", ["out_channels", "height"])
 def test_tuned_kernels_in_float32(groups, split):
     groups[2].run(match_with_tuned_kernels, split)
+
+
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("losses_of", [on_the_whole_output, on_the_shards, in_dtensor_arithmetic])
+@pytest.mark.ranks(2)
+def test_the_ranks_agree_on_float16_scales(mesh, losses_of, split):
+    model = nn.Sequential(nn.Conv2d(5, 7, 3), nn.GroupNorm(1, 7), nn.Tanh(), nn.Conv2d(7, 5, 3))
+    x, sizes = randn(3, 5, 9, 9) * torch.arange(9)[:, None], torch.tensor([1e-10, 1, 1e8])
+    truth = flattened(one_at_a_time(losses_of, unsettled(model), [x])).norm(dim=1)
+    sharded = sharded_copy(model.half(), mesh, split)
+    losses = whole(losses_of(sharded, x.half())).float() * sizes
+    norms = eg.per_sample(losses, sharded).norms()
+    torch.testing.assert_close(norms.double(), truth * sizes, rtol=2e-2, atol=0)
+
+
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.ranks(2)
+def test_patients_with_different_numbers_of_slices(mesh, split):
+    model, x = unsettled(nn.Conv2d(5, 7, 3)), randn(4, 5, 9, 9)
+    owners, sharded = torch.tensor([2, 0, 2, 2]), sharded_copy(model, mesh, split)
+    losses = x.new_zeros(3).index_add(0, owners, on_the_whole_output(sharded, x))
+    slices = one_at_a_time(on_the_whole_output, model, [x])
+    truth = {n: g.new_zeros(3, *g.shape[1:]).index_add(0, owners, g) for n, g in slices.items()}
+    assert_same(eg.per_sample(losses, sharded).stack(), truth)

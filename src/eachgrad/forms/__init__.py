@@ -7,6 +7,7 @@ from eachgrad.forms.outer import Outer
 from eachgrad.forms.patches import Patches
 from eachgrad.forms.ragged import Ragged, added, pooled
 from eachgrad.forms.rows import Rows
+from eachgrad.forms.scaled import Scaled, in_units
 from eachgrad.forms.standardised import Standardised
 from eachgrad.forms.total import Total, combine
 
@@ -22,10 +23,12 @@ __all__ = [
     "Reorder",
     "Reshape",
     "Rows",
+    "Scaled",
     "Standardised",
     "Total",
     "added",
     "combine",
+    "in_units",
     "move",
     "pooled",
 ]

@@ -21,11 +21,13 @@ from eachgrad.forms.patches import Patches
 from eachgrad.forms.rows import Rows
 from eachgrad.forms.standardised import Standardised
 from eachgrad.forms.total import Total, combine
+from eachgrad.kernels.devices import chunk_values
+from eachgrad.kernels.indices import sent
 
 Indices: TypeAlias = NDArray[np.int64]
 
-_SMALLEST_SHARE = 0.75  # Of its bucket's largest sample, that a sample holds.
-_FREE_PADDING = 2**16  # Values that cost less than one more bucket's calls would.
+_SMALLEST_SHARE = 0.875  # Of its bucket's largest sample, that a sample holds.
+_FREE_PADDING = 2**17  # Values that cost less than one more bucket's calls would.
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +61,7 @@ class Part:
 
     def padded(self, samples: Indices) -> Form:
         """The gradients of ``samples``, each with as many terms as the largest has."""
-        leaf, (first, sizes) = _leaf(self.form), self.spans(samples)
+        leaf, (first, sizes) = leaf_of(self.form), self.spans(samples)
         places = np.arange(max(sizes.max(), 1))
         terms = self.groups[0].take(first[:, None] + places, mode="clip").ravel()
         absent = np.flatnonzero(places >= sizes[:, None])
@@ -79,9 +81,7 @@ class Part:
         return Dense(form.dense().unflatten(0, (len(samples), -1)).sum(1))
 
     def _tensor(self, values: Indices) -> Tensor:
-        return torch.from_numpy(np.require(values, np.int64, "CW")).to(
-            self.form.tensors()[0].device
-        )
+        return sent(values, self.form.device)
 
 
 @dataclass(frozen=True)
@@ -138,10 +138,6 @@ class Ragged(Form):
                 places = np.arange(len(owners)) + (first - sizes.cumsum() + sizes)[owners]
                 parts.append(part.taken(part.groups[0][places], owners))
         return Ragged(tuple(parts), len(chosen)) if parts else _zeros(self, len(chosen))
-
-    def without(self, dropped: Tensor) -> Form:
-        parts = (Part(part.form.without(dropped[part.index]), part.owners) for part in self.parts)
-        return replace(self, parts=tuple(parts))
 
     def compacted(self) -> Form:
         if len(self.parts) == 1 and len(self.parts[0].owners) == 1:
@@ -206,19 +202,19 @@ class Ragged(Form):
             (np.sort(alike[run]), parts_of[kind])
             for alike in np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1)
             if (kind := int(kinds[alike[0]]))
-            for run in _runs(sizes[alike])
+            for run in _runs(sizes[alike], self.device)
         ]
 
 
-def _runs(sizes: Indices) -> Iterator[slice]:
-    """Cut ascending sizes into runs of about one size, each within a chunk."""
+def _runs(sizes: Indices, device: torch.device) -> Iterator[slice]:
+    """Cut ascending sizes into runs that need little padding, each within a chunk."""
+    most, free = chunk_values(base.CHUNK_VALUES, device), chunk_values(_FREE_PADDING, device)
     stop = len(sizes)
     while stop:
         largest = int(sizes[stop - 1])
-        alike = stop - int(sizes.searchsorted(int(_SMALLEST_SHARE * largest)))
-        length = min(
-            max(alike, _FREE_PADDING // largest), max(base.CHUNK_VALUES // largest, 1), stop
-        )
+        smaller = sizes[max(stop - max(most // largest, 1), 0) : stop][::-1]
+        is_cheap = ((largest - smaller).cumsum() <= free) | (smaller >= _SMALLEST_SHARE * largest)
+        length = int(is_cheap.sum())
         yield slice(stop - length, stop)
         stop -= length
 
@@ -253,8 +249,8 @@ def added(forms: Sequence[Form]) -> Form:
     return Ragged((*parts, *(Part(form, np.arange(count)) for form in others)), count)
 
 
-def _leaf(form: Form) -> Form:
-    return _leaf(form.inner) if isinstance(form, (Moved, Standardised)) else form
+def leaf_of(form: Form) -> Form:
+    return leaf_of(form.inner) if isinstance(form, (Moved, Standardised)) else form
 
 
 def _kind(form: Form) -> Hashable | None:
@@ -269,7 +265,7 @@ def _joined(parts: Sequence[Part]) -> tuple[Form, Indices]:
     """One term for each of all the parts' positions or look-ups."""
     if len(parts) == 1:
         return parts[0].form, parts[0].owners
-    if isinstance(_leaf(parts[0].form), Dense):
+    if isinstance(leaf_of(parts[0].form), Dense):
         grads = torch.cat([part.form.tensors()[0] for part in parts])
         return parts[0].form.map(lambda _: grads), np.concatenate([p.owners for p in parts])
     owners = [part.owners.repeat(part.form.tensors()[0].shape[1]) for part in parts]

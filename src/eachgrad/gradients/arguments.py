@@ -32,6 +32,12 @@ def trainable_parameters(model: Parameters) -> dict[str, Tensor]:
                 f"'{name}' is complex, and eachgrad handles real parameters only. Store it with "
                 "torch.view_as_real, and call torch.view_as_complex in the forward pass."
             )
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            kind = "nested" if tensor.is_nested else str(tensor.layout)
+            raise EachgradError(
+                f"'{name}' is a {kind} tensor, and eachgrad handles dense parameters only. Store "
+                "its values in a dense one, and build the tensor from them in the forward pass."
+            )
         if names.setdefault(id(tensor), name) != name:
             raise InvalidArgument(
                 f"'{names[id(tensor)]}' and '{name}' are the same tensor, so norms would count it "

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from eachgrad.errors import EachgradError
-from eachgrad.forms import Dense, Form, Ragged, added
+from eachgrad.forms import Dense, Form, Ragged, Scaled, added, in_units
 from eachgrad.gradients.plan import Plan
 from eachgrad.gradients.regions import Region, Replay, find_regions, settle_small_regions
 from eachgrad.gradients.result import PerSampleGradients, Source, exact_arithmetic
 from eachgrad.gradients.tuned_backward import tuning
 from eachgrad.graph import hooks, nodes
-from eachgrad.graph.nodes import Edge, Node
+from eachgrad.graph.nodes import Edge, Grads, Node
 from eachgrad.graph.passes import visit_gradients
 from eachgrad.rules.carry import Carry
 
@@ -41,22 +41,30 @@ class Pass:
             rows = [plan.ownership.start.only(cotangent, n) for n in range(plan.count)]
             self.forms[graph.root].append(Dense(torch.stack(rows)))
         with ExitStack() as stack:
-            check = None
+            check, scaling, rescaled, ours = None, None, set[Node](), set[int]()
+            if graph.has_float16 and plan.sites:
+                entries = {graph.root: cotangent}
+                scaling = plan.scaler(graph.inputs, plan.ownership.layouts, plan.count, entries)
+                rescaled = scaling.visited & plan.running.union(plan.sites)
+                ours = stack.enter_context(scaling.following())
             if plan.may_have_hooks:  # In every pass: a clamp may bite on one cotangent alone.
                 shared = plan.ownership.shared
-                watch = hooks.watching(graph, cotangent, plan.running, plan.sites, shared)
+                watch = hooks.watching(graph, cotangent, plan.running, plan.sites, shared, ours)
                 check = stack.enter_context(watch)
 
-            def visit(node: Node, grads: Sequence[Tensor | None]) -> None:
+            def visit(node: Node, grads: Grads) -> Grads | None:
                 if check is not None:
                     check(node, grads)
+                if scaling and node in rescaled:
+                    grads = scaling.rescaled(node, grads)
                 if node in plan.sites:
-                    self._visit(node, grads)
+                    self._visit(node, grads, scaling.units(node) if scaling else None)
                 if node in tuned:
                     tuned[node]()
+                return grads if node in rescaled else None
 
             tuned = stack.enter_context(tuning(plan))
-            visited = plan.sites | tuned
+            visited = plan.sites | tuned | dict.fromkeys(rescaled)
             visit_gradients(cotangent, graph, visited, visit, retain_graph=retain_graph)
         hooks.note_finished_pass()
         if any(tensor._version != version for tensor, version in self._versions):
@@ -66,7 +74,7 @@ class Pass:
             )
         self._versions.clear()
 
-    def _visit(self, node: Node, grads: Sequence[Tensor | None]) -> None:
+    def _visit(self, node: Node, grads: Grads, units: Tensor | None = None) -> None:
         if all(grad is None for grad in grads):
             return
         planned, inputs = self.plan.sites[node], self.plan.graph.inputs[node]
@@ -74,27 +82,26 @@ class Pass:
         site._arrive(grads, self._saved)
         try:
             for site.slot, compute in planned.rules.items():
-                form = self._kept(site._apply(compute))
+                form = self._kept(site._apply(compute), units)
                 self.forms[inputs[site.slot]].append(form)
                 self._versions += [(tensor, tensor._version) for tensor in form.tensors()]
         finally:
             site._leave()
         if planned.replayed:
             edges = {slot: inputs[slot] for slot in planned.replayed}
-            self.replays.append(Replay(node, tuple(grads), site._layouts, edges))
+            self.replays.append(Replay(node, tuple(grads), site._layouts, edges, units))
             self._versions += [(grad, grad._version) for grad in grads if grad is not None]
 
-    def _kept(self, form: Form) -> Form:
-        return form.compacted() if self._compact else form.widened()
+    def _kept(self, form: Form, units: Tensor | None) -> Form:
+        form = form.compacted() if self._compact else form
+        return form if units is None else in_units(form, units)
 
     def gradients(self) -> PerSampleGradients:
         plan = self.plan
         with exact_arithmetic(plan.root.device):
             arrived = self.carry()
-            if not self._compact:  # Curvature reads the factors of ordinary forms.
-                arrived = {
-                    e: f.padded() if isinstance(f, Ragged) else f for e, f in arrived.items()
-                }
+            if not self._compact:
+                arrived = {edge: _ordinary(form) for edge, form in arrived.items()}
             forms = {
                 name: arrived[edge]
                 for name, edge in plan.targets.items()
@@ -116,7 +123,7 @@ class Pass:
         for node in plan.graph.order:
             for edge in plan.graph.edges(node) if node in plan.ownership.shared else ():
                 if forms := self.forms.pop(edge, None):
-                    form = added(forms)
+                    form = forms[0] if len(forms) == 1 else added(list(map(_true_to_size, forms)))
                     if edge in kept:
                         arrived[edge] = form
                     for child, carry in plan.carries.get(edge, ()):
@@ -125,4 +132,13 @@ class Pass:
 
 
 def _carried(form: Form, carry: Carry) -> Form:
-    return form.through(carry) if isinstance(form, Ragged) else carry(form)
+    return form.through(carry) if isinstance(form, (Ragged, Scaled)) else carry(form)
+
+
+def _true_to_size(form: Form) -> Form:
+    return form.widened() if isinstance(form, Scaled) else form
+
+
+def _ordinary(form: Form) -> Form:
+    """Curvature reads the factors themselves, so they are wide, and have a row for each sample."""
+    return (form.padded() if isinstance(form, Ragged) else form).widened()

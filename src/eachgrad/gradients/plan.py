@@ -11,7 +11,9 @@ from eachgrad.graph.layout import NOBODY, Layout
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.ownership import Ownership
 from eachgrad.graph.passes import nodes_that_run
+from eachgrad.graph.scaling import Scaler, Scaling
 from eachgrad.graph.walk import Graph, spans_ranks
+from eachgrad.rules.audit import audit, may_carry
 from eachgrad.rules.carry import Carry, find_carry
 from eachgrad.rules.registry import Compute, find_rule
 from eachgrad.rules.site import Site
@@ -47,6 +49,7 @@ class Plan:
         self.parameters = dict(parameters)
         self.targets = {name: nodes.edge_of(tensor) for name, tensor in parameters.items()}
         self.graph = Graph(edge, self.targets.values())
+        audit(self.graph.order)
         self.may_have_hooks = hooks.may_have_hooks(self.graph)
         hooks.check_parameter_hooks(parameters)
         self.ownership = self._find_ownership()
@@ -63,9 +66,13 @@ class Plan:
     @property
     def needs_graph_afterwards(self) -> bool:
         """Whether a rule or the generic path will read a node that the pass would have freed."""
-        if any(0 in shape for shape in self.graph.shapes.values()):
-            return True  # Autograd follows empty tensors too, and so runs nodes that we do not.
+        if self.graph.has_empty or not self.running.isdisjoint(self.ownership.shared):
+            return True
         return any(plan.replayed and node in self.running for node, plan in self.sites.items())
+
+    @property
+    def scaler(self) -> Scaler:
+        return Scaling
 
     def _find_ownership(self) -> Ownership:
         if spans_ranks(self.graph.root[0]):
@@ -76,7 +83,7 @@ class Plan:
         return Ownership(self.root, self.graph, self._start)
 
     def _find_carry(self, output: Edge, slot: int) -> Carry | None:
-        return find_carry(output, slot)
+        return find_carry(output, slot) if may_carry(output[0]) else None
 
     def _plan_site(self, node: Node) -> None:
         inputs = self.graph.inputs[node]

@@ -24,7 +24,7 @@ class Claims:
             self.mixed.setdefault(verdict, []).append(node)
         elif isinstance(verdict, Claim):
             self._merge(verdict)
-        elif self._first is None:
+        elif self._first is None or verdict is self._first:
             self._first = verdict
         elif verdict.owners is None and self._first.owners is None:
             self._conflict |= verdict != self._first
@@ -48,16 +48,20 @@ class Claims:
     def _merge(self, claim: Claim) -> None:
         if self._conflict:
             return
+        if self._grid is None and claim.dim is None:
+            self._grid = claim.grid.copy()
+            return
         grid = np.full([1] * len(self._shape), NOBODY) if self._grid is None else self._grid
         sizes = list(map(max, grid.shape, claim.grid.shape))
         if claim.dim is not None:
             sizes[claim.dim] = self._shape[claim.dim]
-        self._grid = grid if tuple(sizes) == grid.shape else np.broadcast_to(grid, sizes).copy()
-        part = (
-            self._grid
-            if claim.dim is None
-            else self._grid[(*[slice(None)] * claim.dim, claim.span)]
-        )
+        if tuple(sizes) != grid.shape:
+            grid = grid + np.zeros(sizes, grid.dtype)
+        self._grid = grid
+        part = grid if claim.dim is None else grid[(*[slice(None)] * claim.dim, claim.span)]
+        if part.max() == NOBODY:
+            part[...] = claim.grid
+            return
         merged = np.maximum(part, claim.grid)
         self._conflict = not (agree(part, merged) and agree(claim.grid, merged))
         part[...] = merged

@@ -7,7 +7,7 @@ operation works along that dimension, a *route* follows each index, on the host.
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -38,7 +38,7 @@ Verdict: TypeAlias = Layout | Mixed
 Routed: TypeAlias = Verdict | Claim
 
 
-@dataclass
+@dataclass(slots=True)
 class Step:
     """One output of a node, whose layout is known, and one input, whose layout is wanted."""
 
@@ -51,13 +51,14 @@ class Step:
     count: int
     reader: nodes.Saved
     memo: dict[Any, Any] = field(default_factory=dict)  # Shared by the steps of one node.
+    _axis: tuple[int, int] | None = field(default=None, init=False)
 
-    @cached_property
+    @property
     def axis(self) -> tuple[int, int]:
-        axis = self.layout.axis(self.shape)
-        if axis is None:
+        self._axis = self._axis or self.layout.axis(self.shape)
+        if self._axis is None:
             raise _NoAxisError
-        return axis
+        return self._axis
 
     @property
     def dim(self) -> int:
@@ -81,13 +82,15 @@ class Step:
 
     def grid(self, *dims: int) -> Grid:
         """The output's owners, with their full length along ``dims``."""
-        return stretched(self.layout.grid(self.shape), self.shape, dims)
+        grid = self.layout.grid(self.shape)
+        return stretched(grid, self.shape, dims) if dims else grid
 
     def dims(self, attribute: str, rank: int | None = None) -> set[int]:
         """Saved dimensions, counted from the input's front. None or none at all means every one."""
         rank = max(len(self.input_shape) if rank is None else rank, 1)
         saved = self.setting(attribute)
-        saved = (saved,) if isinstance(saved, int) else saved
+        if isinstance(saved, int):
+            return {saved % rank}
         return {dim % rank for dim in saved or range(rank)}
 
     def to(self, dim: int) -> Verdict:
@@ -118,7 +121,7 @@ class _NoAxisError(Exception):
 Derivation: TypeAlias = Callable[[Step], Verdict]
 Route: TypeAlias = Callable[[Step], Routed]
 _DERIVATIONS: dict[str | type, Derivation] = {}
-_ROUTES: dict[str, Route] = {}
+_ROUTES: dict[str, tuple[Route, Callable[[Step], bool] | None]] = {}
 
 
 def derives(*operations: str | type) -> Callable[[Derivation], Derivation]:
@@ -133,9 +136,9 @@ def derives(*operations: str | type) -> Callable[[Derivation], Derivation]:
     return register
 
 
-def routes(operations: str) -> Callable[[Route], Route]:
+def routes(operations: str, when: Callable[[Step], bool] | None = None) -> Callable[[Route], Route]:
     def register(route: Route) -> Route:
-        _ROUTES.update(dict.fromkeys(operations.split(), route))
+        _ROUTES.update(dict.fromkeys(operations.split(), (route, when)))
         return route
 
     return register
@@ -145,15 +148,14 @@ def derive(step: Step) -> Routed:
     layout, sole = step.layout, step.layout.sole
     if step.count == 1 or sole == NOBODY:
         return layout if layout.period == 1 else Layout.whole(NOBODY)
-    route = _ROUTES.get(nodes.operation(step.node))
     try:
         if sole is None:
             verdict = _derived(step)
-            if route and (verdict is UNKNOWN or verdict is None):
+            if (verdict is UNKNOWN or verdict is None) and (route := _route(step)):
                 return route(step)
             return verdict or _crossed(step)
         # A loop over the records. A route shows which part of a batch this turn has taken.
-        if layout.period == 1 and not route:
+        if not (route := _route(step)) and layout.period == 1:
             return layout
         found = route(step) if route else _derived(step) or _crossed(step)
         return Layout.whole(sole) if found is UNKNOWN or found is SHARED else found
@@ -163,10 +165,17 @@ def derive(step: Step) -> Routed:
         return UNKNOWN  # This torch release saves something else in this node.
 
 
+def _route(step: Step) -> Route | None:
+    route, when = _ROUTES.get(nodes.operation(step.node), (None, None))
+    return route if when is None or when(step) else None
+
+
 def _derived(step: Step) -> Verdict | None:
     """None where the derivation needs the one dimension that decides the owner, and none does."""
-    keys = (nodes.function_class(step.node), nodes.name(step.node), nodes.operation(step.node))
-    derivation = next((_DERIVATIONS[key] for key in keys if key in _DERIVATIONS), None)
+    node, find = step.node, _DERIVATIONS.get
+    operation = nodes.operation(node)
+    own = None if operation else find(nodes.function_class(node) or "")
+    derivation = own or find(nodes.name(node)) or find(operation)
     try:
         return UNKNOWN if derivation is None else derivation(step)
     except _NoAxisError:

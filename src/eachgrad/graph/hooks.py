@@ -5,10 +5,10 @@ Autograd does not list a tensor's hooks, so they are caught by their effect.
 """
 
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -17,10 +17,8 @@ from torch.utils.hooks import RemovableHandle
 
 from eachgrad.errors import EachgradError
 from eachgrad.graph import nodes
-from eachgrad.graph.nodes import Edge, Node
+from eachgrad.graph.nodes import Edge, Grads, Node
 from eachgrad.graph.walk import Graph
-
-Grads = Sequence[Tensor | None]
 
 
 class _Watermark(threading.local):
@@ -71,13 +69,14 @@ def _check_unreached(edge: Edge, place: str) -> None:
     """The pass stops above this edge, so show its hooks a zero gradient and see what comes back."""
     zeros, edges = nodes.zeros(edge), nodes.gradient_edges([edge])
     (returned,) = torch.autograd.grad(edges, edges, [zeros], retain_graph=True)
-    if returned.data_ptr() != zeros.data_ptr() or zeros._version:
+    if zeros._version or not (returned is zeros or returned.is_set_to(zeros)):
         _refuse(place)
 
 
 def _same(first: Tensor | None, second: Tensor | None) -> bool:
     if first is None or second is None or first is second:
         return first is second
+    first, second = nodes.dense(first), nodes.dense(second)
     return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
@@ -102,37 +101,52 @@ def watching(
     running: Collection[Node],
     sites: Collection[Node],
     shared: Collection[Node],
+    ours: Collection[int] = (),
 ) -> Iterator[Callable[[Node, Grads], None]]:
-    """Check each gradient of a pass on arrival. Yields that check, for nodes that do not run."""
-    sent: dict[Edge, list[Tensor]] = defaultdict(list, {graph.root: [root_grad]})
-    versions: dict[Edge, int] = {}
+    """Check each gradient of a pass on arrival. Yields that check, for nodes that do not run.
 
-    def send(node: Node, grads: Grads, _: Grads) -> None:
+    A gradient that no hook has touched arrives as the very tensor that was sent, so no value is
+    read. For that, one that has several parts is added up here. ``ours`` are hooks to pass over.
+    """
+    sent = {graph.root: (root_grad, root_grad._version)}
+    uses = Counter(edge for node in running for edge in graph.inputs[node].values())
+
+    has_strangers = graph.has_empty  # Their zeros make autograd add into a tensor of its own.
+
+    def send(node: Node, grads: Grads, _: Grads) -> Grads:
+        onward = list(grads)
         for slot, edge in graph.inputs[node].items():
-            if (grad := grads[slot]) is not None:
-                sent[edge].append(grad)
-                versions[edge] = grad._version
+            if (grad := grads[slot]) is None or edge[0] in shared:
+                continue
+            if edge in sent and has_strangers:
+                grad = sent[edge][0] + grad
+            elif edge in sent:
+                grad, onward[slot] = sent[edge][0].add_(grad), None
+            elif uses[edge] > 1 and not has_strangers:
+                grad = onward[slot] = nodes.dense(grad).clone()
+            sent[edge] = grad, grad._version
+        return tuple(onward)
 
     def receive(node: Node, grads: Grads) -> None:
         for edge in graph.edges(node):
-            if parts := sent.pop(edge, None):
-                changed_in_place = parts[-1]._version != versions.get(edge, root_version)
-                if changed_in_place or not _same(reduce(torch.add, parts), grads[edge[1]]):
+            if edge in sent:
+                grad, version = sent.pop(edge)
+                if grad._version != version or not _same(grad, grads[edge[1]]):
                     _refuse(_place(node))
 
-    root_version = root_grad._version
     with ExitStack() as undo:
         for node in graph.order:
             if not node.next_functions:
                 continue  # A leaf: its tensor's hooks are visible, and its own never run here.
             for hooks in _node_hooks(node):
-                if hooks and (node in sites or node in shared):
+                theirs = {key: hook for key, hook in hooks.items() if key not in ours}
+                if theirs and (node in sites or node in shared):
                     raise EachgradError(
                         f"{nodes.name(node)} has a hook, and eachgrad replaces that node's weight "
                         "gradient. Remove the hook, or register it on the node's output tensor."
                     )
-                undo.callback(hooks.update, dict(hooks))
-                hooks.update({key: partial(_watched, node, hook) for key, hook in hooks.items()})
+                undo.callback(hooks.update, theirs)
+                hooks.update({key: partial(_watched, node, hook) for key, hook in theirs.items()})
             if node in shared:
                 for edge in graph.edges(node):
                     _check_unreached(edge, _place(node))

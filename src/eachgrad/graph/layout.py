@@ -1,8 +1,7 @@
 """Which sample owns each element of a tensor."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from math import prod
 from typing import TypeAlias
 
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from eachgrad.graph.nodes import Shape
+from eachgrad.kernels.indices import sent
 
 NOBODY = -1  # The owner of an element whose gradient is zero.
 
@@ -24,23 +24,20 @@ class Owners:
 
     def __init__(self, samples: Grid) -> None:
         self.samples = samples
+        last = int(samples[0] if len(samples) == 1 else samples.max())
+        self.sole = last if len(samples) == 1 or agree(samples, last) else None
+        """The only sample that owns anything, ``NOBODY`` if none does, or None if several do."""
         self._tensors: dict[torch.device, Tensor] = {}
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Owners) and np.array_equal(self.samples, other.samples)
+        return isinstance(other, Owners) and self.samples.tobytes() == other.samples.tobytes()
 
     def __hash__(self) -> int:
         return len(self.samples)
 
-    @cached_property
-    def sole(self) -> int | None:
-        """The only sample that owns anything, ``NOBODY`` if none does, or None if several do."""
-        last = int(self.samples.max())
-        return last if ((self.samples == last) | (self.samples == NOBODY)).all() else None
-
     def on(self, device: torch.device) -> Tensor:
         if device not in self._tensors:
-            self._tensors[device] = torch.tensor(self.samples, device=device)
+            self._tensors[device] = sent(self.samples, device)
         return self._tensors[device]
 
 
@@ -69,13 +66,17 @@ class Layout:
     @classmethod
     def of(cls, grid: Grid, shape: Shape, count: int) -> "Layout":
         """The simplest layout for ``count`` samples' ``grid``: a regular one if any is."""
-        for dim in varying(grid):
+        dims = varying(grid)
+        for dim in dims if len(dims) > 1 else ():
             if (grid == (first := grid.take([0], dim))).all():
                 grid = first
         if not (dims := varying(grid)):
             return cls.whole(grid.item())
         owners = stretched(grid, shape, range(dims[0], dims[-1] + 1)).ravel()
-        run = int(np.gcd.reduce(np.flatnonzero(owners[1:] != owners[:-1]) + 1, initial=len(owners)))
+        (changes,) = (owners[1:] != owners[:-1]).nonzero()
+        if not len(changes):
+            return cls.whole(owners[0])
+        run = 1 if changes[0] == 0 else int(np.gcd.reduce(changes + 1, initial=len(owners)))
         block, owners = run * prod(shape[dims[-1] + 1 :]), owners[::run]
         if len(owners) % count == 0 and (owners.reshape(-1, count) == np.arange(count)).all():
             return cls(block, count)
@@ -98,13 +99,13 @@ class Layout:
 
     def moved(self, shape: Shape, dim: int, run: int) -> "Layout":
         """The same owners along ``dim`` of another shape."""
-        return replace(self, block=run * prod(shape[dim + 1 :]))
+        return Layout(run * prod(shape[dim + 1 :]), self.period, self.owners)
 
-    def grid(self, shape: Shape) -> Grid:
-        owners = np.arange(self.period) if self.owners is None else self.owners.samples
-        if self.period == 1:
-            return owners.reshape([1] * len(shape))
+    def extent(self, shape: Shape) -> tuple[list[int], int]:
+        """The grid's shape, and how many of its elements in a row lie in one slice."""
         sizes, stride, run = [1] * len(shape), 1, self.block
+        if self.period == 1:
+            return sizes, 1
         for dim in reversed(range(len(shape))):
             if stride % (self.block * self.period) == 0:
                 break
@@ -113,12 +114,19 @@ class Layout:
                 run = self.block // stride
             else:
                 sizes[dim] = shape[dim]
+        return sizes, run
+
+    def grid(self, shape: Shape) -> Grid:
+        sizes, run = self.extent(shape)
+        owners = np.arange(self.period) if self.owners is None else self.owners.samples
         owners = owners if run == 1 else owners.repeat(run)
         turns = prod(sizes) // len(owners)
         return (owners if turns == 1 else np.tile(owners, turns)).reshape(sizes)
 
     def only(self, tensor: Tensor, sample: int) -> Tensor:
         """``tensor`` with zeros in place of the other samples' elements."""
+        if tensor.layout is not torch.strided:
+            return self.only(tensor.to_dense(), sample).sparse_mask(tensor)
         device, owners = tensor.device, self.owners
         slices = torch.arange(self.period, device=device) if owners is None else owners.on(device)
         sliced = tensor.reshape(-1, self.period, self.block)
@@ -140,7 +148,7 @@ def stretched(grid: Grid, shape: Shape, dims: Iterable[int]) -> Grid:
     return grid if tuple(sizes) == grid.shape else np.broadcast_to(grid, sizes)
 
 
-def agree(grid: Grid, wider: Grid) -> bool:
+def agree(grid: Grid, wider: Grid | int) -> bool:
     """Whether ``wider`` gives each owned element of ``grid`` the same owner."""
     return bool(((grid == wider) | (grid == NOBODY)).all())
 

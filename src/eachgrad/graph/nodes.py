@@ -17,6 +17,7 @@ from torch.utils.checkpoint import GraphExecGroup
 Node: TypeAlias = Any
 Edge: TypeAlias = tuple[Node, int]  # A node, and one output of the operation that it undoes.
 Shape: TypeAlias = tuple[int, ...]
+Grads: TypeAlias = Sequence[Tensor | None]  # By output or by slot.
 
 
 def edge_of(tensor: Tensor) -> Edge:
@@ -44,10 +45,15 @@ def function_class(node: Node) -> type | None:
 
 def operation(node: Node) -> str:
     """The name without the overload for torch's own nodes: ``Mul`` for ``MulBackward1``."""
-    return "" if is_custom(node) else _without_overload(name(node))
+    kind: type = type(node)
+    return _operation(kind)
 
 
 @lru_cache(maxsize=1024)
+def _operation(kind: type) -> str:
+    return "" if issubclass(kind, BackwardCFunction) else _without_overload(kind.__name__)
+
+
 def _without_overload(node_name: str) -> str:
     return re.sub(r"Backward\d+$", "", node_name)
 
@@ -92,9 +98,14 @@ def zeros(edge: Edge) -> Tensor:
     return torch.zeros(list(like.shape), dtype=like.dtype, device=like.device)
 
 
-def output_shapes(node: Node) -> list[Shape]:
-    """All at once: each look at a node's metadata takes as long as it has outputs."""
-    return [tuple(output.shape) for output in node._input_metadata]
+def outputs(node: Node) -> Sequence[Any]:
+    """Every output's ``metadata``. A look at one takes as long as a look at all."""
+    found: Sequence[Any] = node._input_metadata
+    return found
+
+
+def dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout is torch.strided else tensor.to_dense()
 
 
 def output_count(node: Node) -> int:
@@ -114,18 +125,37 @@ def is_packed(node: Node, attribute: str) -> bool:
     return getattr(node, f"_raw_saved_{attribute}").unpack_hook is not None
 
 
+def has_packed(node: Node) -> bool:
+    """Whether that is so for any tensor that one of torch's own nodes has saved."""
+    kind: type = type(node)
+    raw = (getattr(node, attribute) for attribute in _raw_attributes(kind))
+    return any(getattr(saved, "unpack_hook", None) is not None for saved in raw)
+
+
+@lru_cache(maxsize=1024)
+def _raw_attributes(kind: type) -> list[str]:
+    return [attribute for attribute in dir(kind) if attribute.startswith("_raw_saved_")]
+
+
+def saves_sparse(node: Node, attribute: str) -> bool:
+    """False in a checkpoint, where a look would run the forward pass again."""
+    if is_packed(node, attribute):
+        return False
+    tensor = getattr(node, f"_saved_{attribute}")
+    return tensor is not None and tensor.layout is not torch.strided
+
+
 def is_packing() -> bool:
     """Whether tensors saved now would go to a hook, as they do in a checkpoint."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, int):  # Negative dimensions come back as unsigned 64-bit integers.
+        return value - 2**64 if value >= 2**63 else value
     if isinstance(value, tuple):
         return tuple(map(_plain, value))
-    if isinstance(value, Tensor):
-        return value.detach()
-    # Negative dimensions come back as unsigned 64-bit integers.
-    return value - 2**64 if isinstance(value, int) and value >= 2**63 else value
+    return value.detach() if isinstance(value, Tensor) else value
 
 
 class Saved:
@@ -172,8 +202,7 @@ def call(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
 
 def _conformed(grad: Tensor, edge: Edge) -> Tensor:
     wanted = metadata(edge)
-    grad = grad.to_dense() if grad.is_sparse else grad
-    return grad.sum_to_size(wanted.shape).to(wanted.device, wanted.dtype)
+    return dense(grad).sum_to_size(wanted.shape).to(wanted.device, wanted.dtype)
 
 
 def _call_custom(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]:

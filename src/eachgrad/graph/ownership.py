@@ -1,5 +1,7 @@
 """Ownership for a whole graph: derived wherever that is possible, and probed elsewhere."""
 
+from itertools import islice
+
 from torch import Tensor
 
 from eachgrad.graph import families, nodes  # noqa: F401  (families registers the derivations)
@@ -70,12 +72,12 @@ class Ownership:
         if edge in self._graph.weights:
             return None
         claims = self._claims.pop(edge)
+        if (derived := claims.layout()) is not None:
+            return derived
         if INTERACTS in claims.mixed and self.interaction is None:
             self.interaction = nodes.name(claims.mixed[INTERACTS][0])
         if SHARED in claims.mixed or INTERACTS in claims.mixed:
             return None
-        if (derived := claims.layout()) is not None:
-            return derived
         self.probed_below.update(map(nodes.name, claims.mixed.get(UNKNOWN, claims.uses)))
         if edge not in self._probed:
             self._probe_from(position)
@@ -86,8 +88,12 @@ class Ownership:
     def _probe_from(self, position: int) -> None:
         graph = self._graph
         rest = (graph.edges(node) for node in graph.order[position:])
-        candidates = [edges for edges in rest if not graph.weights.issuperset(edges)]
-        edges = [edge for edges in candidates[: self._probe_nodes] for edge in edges]
-        self._probed.update(probe(self._root, graph, edges, self.start))
+        candidates = (edges for edges in rest if not graph.weights.issuperset(edges))
+        # Below the first node no gradient could be kept in range, and underflow reads as nobody's.
+        window, known = (1, self.layouts) if graph.has_float16 else (self._probe_nodes, None)
+        edges = [
+            edge for edges in islice(candidates, min(window, len(graph.order))) for edge in edges
+        ]
+        self._probed.update(probe(self._root, graph, edges, self.start, known))
         self._probe_nodes *= _PROBE_GROWTH
         self.probe_passes += len(codes(self.start.period))

@@ -1,6 +1,6 @@
 """A backward pass that shows some nodes their gradients, and computes nothing below them."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -9,19 +9,35 @@ from torch import Tensor
 
 from eachgrad.errors import EachgradError
 from eachgrad.graph import nodes
-from eachgrad.graph.nodes import Node
+from eachgrad.graph.nodes import Grads, Node
 from eachgrad.graph.walk import Graph
 
-Visitor = Callable[[Node, Sequence[Tensor | None]], None]
+Visitor = Callable[[Node, Grads], Grads | None]
+"""It may return other gradients, for the node to run with."""
 
 
 def nodes_that_run(graph: Graph, visited: Collection[Node]) -> set[Node]:
     """The nodes that have one of ``visited`` below them."""
-    running: set[Node] = set()
-    for node in reversed(graph.order):
-        if any(child in visited or child in running for child, _ in graph.inputs[node].values()):
-            running.add(node)
-    return running
+    return _reach(graph, visited)[0]
+
+
+def _reach(graph: Graph, visited: Collection[Node]) -> tuple[set[Node], set[Node]]:
+    """The nodes that run, and those that only receive their gradients."""
+    wanted = set(visited)
+    while True:
+        running: set[Node] = set()
+        for node in reversed(graph.order):
+            for child, _ in graph.inputs[node].values():
+                if child in running or child in wanted:
+                    running.add(node)
+                    break
+        # Autograd fails an assertion if it is asked for the gradient of a view that was changed in
+        # place, and not for that of its base.
+        changes = (graph.inputs[node] for node in running if nodes.operation(node) == "CopySlices")
+        bases = {inputs[0][0] for inputs in changes if 0 in inputs} - running
+        if bases <= wanted:
+            return running, wanted - running
+        wanted |= bases
 
 
 def visit_gradients(
@@ -36,8 +52,7 @@ def visit_gradients(
 
     Asking autograd only for the lowest nodes' gradients makes it skip every weight gradient.
     """
-    running = nodes_that_run(graph, visited)
-    lowest = [node for node in visited if node not in running]
+    running, lowest = _reach(graph, visited)
     edges = [edge for node in lowest for edge in graph.edges(node)]
     if not edges:
         return
@@ -53,7 +68,7 @@ def visit_gradients(
         )
     arrived = dict(zip(edges, grads, strict=True))
     with torch.no_grad():
-        for node in lowest:
+        for node in filter(lowest.__contains__, visited):
             visit(node, [arrived.get((node, k)) for k in range(nodes.output_count(node))])
 
 

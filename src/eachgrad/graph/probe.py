@@ -6,7 +6,8 @@ another, so a slice that two samples reach matches none. The test is for exact z
 any precision, and a sample with a huge gradient cannot hide one with a tiny gradient.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import combinations, count, islice
 from math import comb
@@ -18,8 +19,9 @@ from torch import Tensor
 from eachgrad.graph import nodes
 from eachgrad.graph.containment import FiniteInputs
 from eachgrad.graph.layout import NOBODY, Layout, Owners
-from eachgrad.graph.nodes import Edge, Shape
-from eachgrad.graph.passes import visit_gradients
+from eachgrad.graph.nodes import Edge, Grads, Node, Shape
+from eachgrad.graph.passes import nodes_that_run, visit_gradients
+from eachgrad.graph.scaling import Scaling
 from eachgrad.graph.walk import Graph
 
 # One entry per dimension: the largest magnitude in each of its slices.
@@ -38,17 +40,24 @@ def codes(samples: int) -> Tensor:
 
 
 def probe(
-    root: Tensor, graph: Graph, edges: Sequence[Edge], start: Layout | None = None
+    root: Tensor,
+    graph: Graph,
+    edges: Sequence[Edge],
+    start: Layout | None = None,
+    known: Mapping[Edge, Layout] | None = None,
 ) -> dict[Edge, Layout | None]:
-    """Each edge's layout, or None where samples share it. ``start`` defaults to dimension 0."""
+    """Each edge's layout, or None where samples share it. ``start`` defaults to dimension 0.
+
+    Float16 gradients are kept from underflowing at the edges whose layouts are ``known``.
+    """
     start = start or Layout.along(tuple(root.shape), 0, len(root))
     table = codes(start.period)
-    passes = _profiles(root, start, graph, edges, table)
+    passes = _profiles(root, start, graph, edges, table, known)
     stand_ins = []
     if any(not part.isfinite().all() for one in passes for p in one.values() for part in p):
         for fill in _FILLS:
             with FiniteInputs(fill):
-                stand_ins.append(_profiles(root, start, graph, edges, table))
+                stand_ins.append(_profiles(root, start, graph, edges, table, known))
     runs = [passes, *stand_ins]
     return {
         edge: _layout(graph.shapes[edge], [[one.get(edge) for one in run] for run in runs], table)
@@ -57,7 +66,12 @@ def probe(
 
 
 def _profiles(
-    root: Tensor, start: Layout, graph: Graph, edges: Sequence[Edge], table: Tensor
+    root: Tensor,
+    start: Layout,
+    graph: Graph,
+    edges: Sequence[Edge],
+    table: Tensor,
+    known: Mapping[Edge, Layout] | None,
 ) -> list[dict[Edge, Profile]]:
     # Unequal weights keep two samples' gradients from cancelling.
     weights = 1 + torch.rand(root.shape, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -65,24 +79,29 @@ def _profiles(
     for node, output in edges:
         by_node[node].add(output)
 
-    def note(found: dict[Edge, Profile], node: nodes.Node, grads: Sequence[Tensor | None]) -> None:
-        for output in by_node[node]:
+    def note(scaling: Scaling | None, node: Node, grads: Grads) -> Grads | None:
+        for output in by_node.get(node, ()):
             if (grad := grads[output]) is not None:
-                found[node, output] = _profile(grad)
+                passes[-1][node, output] = _profile(grad)
+        return None if scaling is None or node in by_node else scaling.rescaled(node, grads)
 
+    above = nodes_that_run(graph, by_node) if known else set()
     passes: list[dict[Edge, Profile]] = []
     for members in table:
         passes.append({})
         cotangent = weights.view(-1, start.period, start.block) * members[:, None]
-        visit = partial(note, passes[-1])
-        visit_gradients(
-            cotangent.view(root.shape).to(root), graph, by_node, visit, retain_graph=True
+        cotangent = cotangent.view(root.shape).to(root)
+        scaling = (
+            Scaling(graph.inputs, known, start.period, {graph.root: cotangent}) if known else None
         )
+        visited = by_node.keys() | (scaling.visited & above if scaling else ())
+        with scaling.following() if scaling else nullcontext():
+            visit_gradients(cotangent, graph, visited, partial(note, scaling), retain_graph=True)
     return passes
 
 
 def _profile(grad: Tensor) -> Profile:
-    size = torch.atleast_1d(grad.to_dense().abs())
+    size = torch.atleast_1d(nodes.dense(grad).abs())
     parts = []
     while size.dim() > 1:
         parts.append(size.flatten(1).amax(1))

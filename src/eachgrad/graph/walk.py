@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+import torch
+
 from eachgrad.errors import EachgradError
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Edge, Node, Shape
@@ -34,7 +36,9 @@ class Graph:
         self.inputs: dict[Node, dict[int, Edge]] = {}  # By slot.
         self.outputs: dict[Node, set[int]] = {}
         self.shapes: dict[Edge, Shape] = {}
+        self.has_float16 = False
         self.weights: set[Edge] = set(targets)  # Parameters, and their views and casts.
+        self._edges: dict[Node, list[Edge]] = {}
         self._targets = frozenset(targets)
         self.all_nodes = _producers_first(root[0])
         for node in self.all_nodes:
@@ -44,12 +48,18 @@ class Graph:
             if node in reached:
                 self.order.append(node)
                 self.outputs[node] = reached[node]
+                self._edges[node] = [(node, output) for output in sorted(reached[node])]
                 for child, output in self.inputs[node].values():
                     reached.setdefault(child, set()).add(output)
 
+    @property
+    def has_empty(self) -> bool:
+        """Autograd follows empty tensors too, and so runs nodes that are not in ``order``."""
+        return any(0 in shape for shape in self.shapes.values())
+
     def edges(self, node: Node) -> list[Edge]:
         """The edges by which gradients reach ``node``."""
-        return [(node, output) for output in sorted(self.outputs[node])]
+        return self._edges[node]
 
     def _add(self, node: Node) -> None:
         if nodes.name(node) == "CheckpointFunctionBackward":
@@ -68,8 +78,16 @@ class Graph:
         if edge[0] is None or not (self.inputs[edge[0]] or edge in self._targets):
             return False
         if edge not in self.shapes:
-            shapes = enumerate(nodes.output_shapes(edge[0]))
-            self.shapes.update(((edge[0], output), shape) for output, shape in shapes)
+            outputs = nodes.outputs(edge[0])
+            if any(like.is_nested_tensor for like in outputs):
+                raise EachgradError(
+                    f"{nodes.name(edge[0])} gives a nested tensor, whose shape does not say which "
+                    "sample owns what. Run the layers on its rows, x.values(), and add up each "
+                    "record's with torch.segment_reduce or index_add; or pad it first."
+                )
+            for output, like in enumerate(outputs):
+                self.shapes[edge[0], output] = tuple(like.shape)
+                self.has_float16 |= like.dtype == torch.float16
         return 0 not in self.shapes[edge]
 
 

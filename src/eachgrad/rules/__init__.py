@@ -8,6 +8,7 @@ from eachgrad.rules import (  # noqa: F401  (importing registers the rules)
     linear,
     normalisation,
     recurrent,
+    sparse,
     whole_linear,
 )
 from eachgrad.rules.registry import SHARED, rule, sample_dims

@@ -9,6 +9,7 @@ from torch import Tensor
 from eachgrad.forms import Form, Reshape, Rows, move
 from eachgrad.graph.families.segments import bag_sizes
 from eachgrad.graph.layout import NOBODY
+from eachgrad.kernels.indices import sent
 from eachgrad.rules.registry import rule
 from eachgrad.rules.site import Site
 
@@ -45,7 +46,7 @@ def embedding(site: Site) -> Form:
 def _counts_in_record(site: Site, rows: Rows) -> Tensor:
     """How often its sample makes each look-up. Autograd would count over the whole batch."""
     pieces = np.arange(site.count) if site._piece_owners is None else site._piece_owners
-    keys = torch.tensor(pieces, device=rows.indices.device)[:, None] * rows.rows + rows.indices
+    keys = sent(pieces, rows.device)[:, None] * rows.rows + rows.indices
     ordered = keys.flatten().sort().values
     return torch.searchsorted(ordered, keys, right=True) - torch.searchsorted(ordered, keys)
 
@@ -81,7 +82,7 @@ _BAG = ["indices", "offsets", "mode", "padding_idx", "per_sample_weights", "resu
 def embedding_bag(site: Site) -> Form:
     indices, grad, padding = site.saved("indices").long(), site.grad, site.saved("padding_idx")
     lengths = bag_sizes(site.saved("offsets"), len(grad), len(indices))
-    bags = torch.tensor(np.arange(len(grad)).repeat(lengths), device=grad.device)
+    bags = sent(np.arange(len(grad)).repeat(lengths), grad.device)
     indices = indices[: len(bags)]
     counted = indices != padding
     sizes = grad.new_zeros(len(grad)).index_add_(0, bags, counted.to(grad.dtype))[:, None]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from eachgrad.errors import EachgradError, InvalidArgument
@@ -12,6 +11,7 @@ from eachgrad.forms import Form, pooled
 from eachgrad.graph import nodes
 from eachgrad.graph.layout import NOBODY, Grid, Layout
 from eachgrad.graph.nodes import Node, Shape
+from eachgrad.kernels.indices import sent
 from eachgrad.precision import widened
 
 Result = TypeVar("Result")
@@ -92,7 +92,10 @@ class Site:
     def narrow(self, name: str) -> Any:
         """``saved(name)`` in the dtype that autocast gave it, for a form's factor."""
         if name not in self._memo:
-            self._memo[name] = (self._saved or nodes.Saved()).read(self.node, name)
+            value = self._read(name)
+            self._memo[name] = (
+                tuple(map(_dense, value)) if isinstance(value, tuple) else _dense(value)
+            )
         return self._memo[name]
 
     def once(self, compute: Callable[["Site"], Result]) -> Result:
@@ -125,9 +128,12 @@ class Site:
             slices = turns.movedim(dim + 1, 0).flatten(dim + 1, dim + 2)
         if self._pieces is None:
             return slices
-        index = torch.tensor(self._pieces, device=tensor.device)
+        index = sent(self._pieces, tensor.device)
         gaps = (index < 0).view(*index.shape, *[1] * tensor.dim())
         return slices[index].masked_fill_(gaps, 0).movedim(1, dim + 1).flatten(dim + 1, dim + 2)
+
+    def _read(self, name: str) -> Any:
+        return (self._saved or nodes.Saved()).read(self.node, name)
 
     def _owners(self, dim: int) -> Grid:
         """The sample that owns each index along ``dim``, where the samples lie along it."""
@@ -187,10 +193,14 @@ class Site:
         return axis and (axis[0] - len(shape), axis[1])
 
     def _arrive(self, grads: Sequence[Tensor | None], saved: nodes.Saved) -> None:
-        self.grads, self._saved = grads, saved
+        self.grads, self._saved = tuple(map(_dense, grads)), saved
 
     def _leave(self) -> None:
         self.grads, self._saved, self._finished, self._memo = (), None, None, {}
+
+
+def _dense(value: Any) -> Any:
+    return nodes.dense(value) if isinstance(value, Tensor) else value
 
 
 def _first_grad(site: Site) -> Tensor:

@@ -94,7 +94,7 @@ def gathered(step: Step) -> Routed:
         for dim, size in enumerate(step.input_shape)
         if dim == along or grid.shape[dim] > 1 or index.shape[dim] > 1 or step.shape[dim] < size
     ]
-    key = list(np.indices(stretched(grid, step.shape, dims).shape, sparse=True))
+    key: list[Grid] = list(np.indices(stretched(grid, step.shape, dims).shape, sparse=True))
     key[along] = index
     shape = [size if dim in dims else 1 for dim, size in enumerate(step.input_shape)]
     return scattered(grid, shape, tuple(key))
@@ -108,7 +108,9 @@ def scattered_values(step: Step) -> Routed:
     if not step.shape or index.shape != step.input_shape or index.dim() != len(step.shape):
         return UNKNOWN
     (dim,), grid = step.dims("dim"), step.grid()
-    key = list(np.indices(np.minimum(grid.shape, step.input_shape).tolist(), sparse=True))
+    key: list[Grid] = list(
+        np.indices(np.minimum(grid.shape, step.input_shape).tolist(), sparse=True)
+    )
     if grid.shape[dim] > 1:
         key[dim] = host(index)
     return Claim(grid[tuple(key)])
@@ -196,8 +198,8 @@ def advanced_index(step: Step) -> Verdict:
         for dim, index in indexing.indices.items()
         if step.input_shape[dim] == length and not _is_mask(index)
     ]
-    dim = next((dim for dim in dims if (host(indexing.indices[dim]) == in_order).all()), None)
-    return UNKNOWN if dim is None else step.to(dim)
+    own = next((dim for dim in dims if (host(indexing.indices[dim]) == in_order).all()), None)
+    return UNKNOWN if own is None else step.to(own)
 
 
 @routes("Index UnsafeIndex")

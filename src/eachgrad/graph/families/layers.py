@@ -7,11 +7,22 @@ from eachgrad.graph.derive import INTERACTS, SHARED, UNKNOWN, Step, Verdict, der
 PRODUCTS = {
     "Mm": "ik kj ij",
     "Addmm": "* ik kj ij",
+    "SparseAddmm": "* ik kj ij",
     "Bmm": "bik bkj bij",
     "Baddbmm": "* bik bkj bij",
     "Mv": "ik k i",
     "Addmv": "* ik k i",
 }
+
+
+def first_factor(node: nodes.Node) -> str:
+    """The name under which a product of two matrices saves the left one."""
+    return "self" if nodes.operation(node) == "Mm" else "mat1"
+
+
+def follows_sparse_matrix(step: Step) -> bool:
+    is_right_factor = step.slot == len(step.node.next_functions) - 1
+    return is_right_factor and nodes.saves_sparse(step.node, first_factor(step.node))
 
 
 @derives(*PRODUCTS)
@@ -20,6 +31,8 @@ def product(step: Step) -> Verdict:
     if inputs[step.slot] == "*":
         return step.broadcast()
     dim = inputs[step.slot].find(output[step.dim])
+    if dim < 0 and inputs[step.slot] == "kj" and follows_sparse_matrix(step):
+        return UNKNOWN  # A batch of graphs has one adjacency matrix, with a block for each.
     return SHARED if dim < 0 else step.to(dim)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from eachgrad.graph import nodes
 from eachgrad.graph.derive import SHARED, UNKNOWN, Claim, Routed, Step, Verdict, derives, routes
-from eachgrad.graph.layout import NOBODY, collapsed
+from eachgrad.graph.layout import NOBODY, Layout, collapsed
 
 _SPLITS = "Split SplitWithSizes UnsafeSplit UnsafeSplitWithSizes"
 
@@ -57,11 +57,14 @@ def add_dimension(step: Step) -> Verdict:
 def stacked_piece(step: Step) -> Routed:
     (dim,) = step.dims("dim", len(step.shape))
     grid = step.once(Step.grid)
-    return Claim(np.asarray(grid.take(step.slot if grid.shape[dim] > 1 else 0, dim)))
+    piece = np.asarray(grid.take(step.slot if grid.shape[dim] > 1 else 0, dim))
+    return Layout.whole(piece.item()) if piece.size == 1 else Claim(piece)
 
 
 @derives("Slice Cat", _SPLITS)
 def along_another_dimension(step: Step) -> Verdict:
+    if step.shape == step.input_shape:  # As in `x[:, 0]`, which slices the samples first.
+        return step.layout
     return step.unless(step.dim in step.dims("dim"))
 
 
@@ -73,7 +76,7 @@ def sliced(step: Step) -> Routed:
 
 def _split_starts(step: Step) -> list[int]:
     (dim,) = step.dims("dim")
-    return [0, *accumulate(shape[dim] for shape in nodes.output_shapes(step.node))]
+    return [0, *accumulate(piece.shape[dim] for piece in nodes.outputs(step.node))]
 
 
 @routes(_SPLITS)

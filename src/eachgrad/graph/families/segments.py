@@ -5,6 +5,7 @@ import torch
 
 from eachgrad.graph.derive import SHARED, UNKNOWN, Claim, Routed, Step, Verdict, derives, routes
 from eachgrad.graph.families.indexing import host, scattered
+from eachgrad.graph.families.layers import first_factor, follows_sparse_matrix
 from eachgrad.graph.layout import NOBODY, Grid, collapsed
 
 
@@ -64,3 +65,19 @@ def packed(step: Step) -> Routed:
     found = scattered(rows.ravel(), [step.input_shape[dim]], (sequences,))
     shape = [-1 if other == dim else 1 for other in range(len(step.input_shape))]
     return Claim(found.grid.reshape(shape)) if isinstance(found, Claim) else found
+
+
+def entries(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """A sparse matrix's rows, columns and values."""
+    listed = matrix.to_sparse_coo().coalesce()
+    return listed.indices()[0], listed.indices()[1], listed.values()
+
+
+@routes("Mm Addmm SparseAddmm", when=follows_sparse_matrix)
+def neighbours(step: Step) -> Routed:
+    """Each row of a sparse matrix's product takes only the rows that its entries name."""
+    rows, columns, _ = entries(step.saved(first_factor(step.node)))
+    if (owners := collapsed(step.grid(0), [1])) is None:
+        return UNKNOWN
+    found = scattered(owners[_values(rows), 0], step.input_shape[:1], (_values(columns),))
+    return Claim(found.grid[:, None]) if isinstance(found, Claim) else SHARED

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from eachgrad.errors import EachgradError, NotSeparable
-from eachgrad.forms import Form, Ragged, base
+from eachgrad.forms import Form, Ragged, Scaled, base
 from eachgrad.gradients.backward import Pass
-from eachgrad.gradients.regions import Region, Replay
+from eachgrad.gradients.regions import Pull, Region, Replay
 from eachgrad.gradients.result import PerSampleGradients, Source, exact_arithmetic
 from eachgrad.graph import nodes
-from eachgrad.graph.nodes import Edge, Node
+from eachgrad.graph.nodes import Edge, Grads, Node
 from eachgrad.graph.walk import is_collective
 from eachgrad.parallel._dtensor import Spread, gathered, to_local
 from eachgrad.parallel._per_sample.plan import DTENSOR_NODES, ShardedPlan
@@ -32,18 +32,19 @@ def run_sharded(losses: Tensor, parameters: Mapping[str, Tensor], **options: boo
 class _ShardedPass(Pass):
     plan: ShardedPlan
 
-    def _visit(self, node: Node, grads: Sequence[Tensor | None]) -> None:
+    def _visit(self, node: Node, grads: Grads, units: Tensor | None = None) -> None:
         if nodes.name(node) in DTENSOR_NODES or any(isinstance(grad, DTensor) for grad in grads):
             raise EachgradError(
                 f"The samples meet a parameter in {nodes.name(node)}, an operation on DTensors "
                 "outside the sharded model. Move it into the model's forward method, or compute it "
                 "on plain tensors from full_tensor()."
             )
-        super()._visit(node, grads)
+        super()._visit(node, grads, units)
 
-    def _kept(self, form: Form) -> Form:
-        """The ranks' shards differ in size, and so would their buckets."""
-        return super()._kept(form.padded() if isinstance(form, Ragged) else form)
+    def _kept(self, form: Form, units: Tensor | None) -> Form:
+        """Buckets and units differ from rank to rank, so neither may reach a collective."""
+        form = super()._kept(form.padded() if isinstance(form, Ragged) else form, units)
+        return form.widened() if isinstance(form, Scaled) else form
 
     def _source(self, forms: dict[str, Form], regions: Sequence[Region]) -> Source:
         plan = self.plan
@@ -82,6 +83,9 @@ class _ShardedRegion(Region):
             self.count, self.holds_samples, replays=self.replays, members=others
         ).can_sum_first
 
+    def _repeatable_pull(self) -> Pull:
+        return self.pull
+
     def pull(self, seeds: Mapping[Edge, Tensor]) -> list[Tensor]:
         spreads = self.spreads
         grads = super().pull(
@@ -90,13 +94,13 @@ class _ShardedRegion(Region):
         pairs = zip(self.targets.values(), grads, strict=True)
         return [spreads[edge].own_part(grad) if edge in spreads else grad for edge, grad in pairs]
 
-    def _one_sample(self, sample: int, seeds: Mapping[Edge, Tensor]) -> list[Tensor]:
+    def _one_sample(self, sample: int, seeds: Mapping[Edge, Tensor], pull: Pull) -> list[Tensor]:
         """A NaN makes the engine repeat a call, so it is contained before anything is sent."""
         entering = dict(seeds)
         for replay in self.replays:
             for edge, grad in self._replayed(replay, sample):
                 entering[edge] = entering[edge] + grad if edge in entering else grad
-        return self.pull(entering)
+        return pull(entering)
 
     def _replayed(self, replay: Replay, sample: int) -> list[tuple[Edge, Tensor]]:
         if is_collective(replay.node):  # It only moves values, so it makes no NaN of a zero.
@@ -107,7 +111,7 @@ class _ShardedRegion(Region):
         )
         grads, failure = [], None
         try:
-            grads = alone._one_sample(sample, {})
+            grads = alone._one_sample(sample, {}, alone.pull)
         except NotSeparable as error:
             failure = error
         failed = torch.tensor(failure is not None)

@@ -12,9 +12,11 @@ from eachgrad.gradients.plan import Plan
 from eachgrad.graph import derive, nodes
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.ownership import Ownership
+from eachgrad.graph.scaling import Scaler
 from eachgrad.graph.walk import is_collective
 from eachgrad.parallel._collectives import AllSum, Exchange, Fork, Gather, Take
 from eachgrad.parallel._dtensor import FromLocal, ToLocal
+from eachgrad.parallel._per_sample.scaling import AgreedScaling
 from eachgrad.parallel._per_sample.summed import Summed
 from eachgrad.parallel._ranks import Ranks, digest
 from eachgrad.parallel._reduce import Winner
@@ -86,12 +88,17 @@ class ShardedPlan(Plan):
     def _treatment(self, edge: Edge) -> tuple[bool, list[int] | None]:
         """Owners that came from indices hold on other ranks only if theirs are the same."""
         layout = self.ownership.layouts.get(edge)
-        return edge in self.pulled, layout and layout.owners and layout.owners.samples.tolist()
+        owners = None if layout is None else layout.owners
+        return edge in self.pulled, None if owners is None else owners.samples.tolist()
 
     @property
     def ranks(self) -> list[Ranks]:
         """The mesh dimensions that the graph spans."""
         return list(dict.fromkeys(r for node in self._collectives for r in _ranks_of(node)))
+
+    @property
+    def scaler(self) -> Scaler:
+        return partial(AgreedScaling, ranks=self.ranks)
 
     def _dissenters(self, outcome: object) -> list[int]:
         """A disagreement along one dimension of a mesh is passed on along the next."""

@@ -1,0 +1,192 @@
+"""Keeping float16 gradients in range, each sample's on its own.
+
+One loss scale cannot suit every record and every layer, and trying another would wait for the
+device. So before each operation that may change a float16 gradient's size, every sample's part is
+multiplied by the power of two that brings it to the middle of the range. That rounds nothing. The
+true gradient is what travels, times the sample's *unit*.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial, reduce
+from math import prod
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from eachgrad.graph import nodes
+from eachgrad.graph.layout import Layout
+from eachgrad.graph.nodes import Edge, Grads, Node
+
+_NARROW = (torch.float16, torch.complex32)
+_SMALLEST_UNIT = 2.0**-80  # Also that of a gradient of zeros.
+_EXPONENT_BITS = 0x7F800000  # Of a float32.
+_LARGEST_LENGTH = 2.0**14
+_LARGEST_SUM = 2.0**11  # Leaves room for the activation that each term is multiplied by.
+
+_KEEP_SIZE = frozenset(
+    """
+    Add Alias AsStrided Cat Clone ConstantPadNd Flip Gelu LeakyRelu MaskedFill NativeDropout Neg
+    Permute Relu ReshapeAlias Roll Select Silu Slice Split SplitWithSizes Squeeze Stack Sub Sum T
+    ToCopy Transpose Unbind UnsafeSplit UnsafeView Unsqueeze View
+    """.split()  # noqa: SIM905
+)
+_AVERAGES = frozenset({"Mean", "AvgPool2D", "AvgPool3D", "AdaptiveAvgPool2D", "AdaptiveAvgPool3D"})
+
+
+def is_narrow(edge: Edge) -> bool:
+    return nodes.metadata(edge).dtype in _NARROW
+
+
+class Scaling:
+    """The units of one backward pass over the edges in ``layouts``, which are in the pass's order.
+
+    A gradient arrives at ``entries`` from outside, at its true size.
+    """
+
+    def __init__(
+        self,
+        inputs: Mapping[Node, Mapping[int, Edge]],
+        layouts: Mapping[Edge, Layout],
+        count: int,
+        entries: Mapping[Edge, Tensor],
+        ends: Collection[Edge] = (),
+    ) -> None:
+        self._inputs = {node: inputs[node] for node, _ in layouts}
+        self._layouts, self._count, self._ends = layouts, count, ends
+        self._lengths: dict[Node, float] = {}  # What a sample's gradient is brought to, and where.
+        self._joins: set[Node] = {node for node, _ in (*entries, *ends)}  # Several units arrive.
+        # The node that chose the units of what a node receives, and of what it sends. None is one.
+        self._sources: dict[Node, tuple[Node, Node]] = {}
+        self._units: dict[Node, Tensor] = {}
+        self.sums = dict(entries)
+        """What has arrived at a join, at its true size. It stays for ``ends``."""
+        edges, arriving = defaultdict(list), defaultdict[Node, set[Node]](set)
+        for edge in layouts:
+            edges[edge[0]].append(edge)
+        for node, children in self._inputs.items():
+            if len(arriving[node]) > 1:
+                self._joins.add(node)
+            source = None if node in self._joins else next(iter(arriving[node]), None)
+            if children and (length := self._length(node, edges[node])):
+                self._lengths[node] = length
+            self._sources[node] = source, node if node in self._lengths else source
+            for child, _ in children.values():
+                arriving[child].add(self._sources[node][1])
+
+    @property
+    def visited(self) -> set[Node]:
+        """Those whose gradients must go through ``rescaled`` before they run."""
+        return self._joins.union(self._lengths)
+
+    def units(self, node: Node) -> Tensor | None:
+        """Of the gradients that ``rescaled`` has given the node: [N], or None for ones."""
+        return self._units.get(self._sources[node][1])
+
+    @contextmanager
+    def following(self) -> Iterator[set[int]]:
+        """Add up what is sent to the joins. Yields the numbers of the hooks that do."""
+        senders = [
+            n for n, to in self._inputs.items() if any(e[0] in self._joins for e in to.values())
+        ]
+        with ExitStack() as hooks:
+            handles = [node.register_hook(partial(self._send, node)) for node in senders]
+            yield {hooks.enter_context(handle).id for handle in handles}
+
+    def rescaled(self, node: Node, grads: Grads) -> Grads:
+        edges = [(node, k) for k in range(len(grads))]
+        units, found = self._units.get(self._sources[node][0]), list(grads)
+        if node in self._joins:  # Autograd's own sum has mixed the units.
+            found = [self.sums.get(e) if e in self._ends else self.sums.pop(e, None) for e in edges]
+        given = {
+            e: g for e, g in zip(edges, found, strict=True) if g is not None and e in self._layouts
+        }
+        if node in self._lengths and given:
+            self._units[node] = self._chosen(node, given, units)
+            factors = self._units[node].reciprocal() if units is None else units / self._units[node]
+            for edge, grad in given.items():
+                found[edge[1]] = self.times(edge, grad, factors, nodes.metadata(edge).dtype)
+        elif node in self._joins:
+            for edge, grad in given.items():
+                found[edge[1]] = grad.to(nodes.metadata(edge).dtype)
+        return tuple(found)
+
+    def times(self, edge: Edge, grad: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+        """Each sample's part of ``grad`` times its factor, in ``dtype``."""
+        layout, dense = self._layouts[edge], nodes.dense(grad)
+        sizes, run = layout.extent(tuple(nodes.metadata(edge).shape))
+        factors = factors.to(grad.device)
+        if layout.owners is not None:
+            factors = factors[layout.owners.on(grad.device)]
+        if len(factors) < prod(sizes):
+            factors = factors[:, None].expand(prod(sizes) // (len(factors) * run), -1, run)
+        product = torch.mul(dense, factors.reshape(sizes), out=torch.empty_like(dense, dtype=dtype))
+        return product if grad.layout is torch.strided else product.sparse_mask(grad)
+
+    def _send(self, node: Node, grads: Grads, _: Grads) -> None:
+        units = self.units(node)
+        for slot, edge in self._inputs[node].items():
+            if edge[0] in self._joins and (grad := grads[slot]) is not None:
+                wide = torch.promote_types(grad.dtype, torch.float32)
+                grad = grad.to(wide) if units is None else self.times(edge, grad, units, wide)
+                self.sums[edge] = self.sums[edge] + grad if edge in self.sums else grad
+
+    def _chosen(self, node: Node, grads: Mapping[Edge, Tensor], units: Tensor | None) -> Tensor:
+        """The powers of two that bring the gradients to the node's length, or up to twice that."""
+        length = self._lengths[node]
+        sizes = reduce(torch.maximum, (self._norms(edge, grad) for edge, grad in grads.items()))
+        # A NaN may yet be masked out, so it leaves the unit as it is.
+        sizes = sizes.nan_to_num_(length, length)
+        sizes = (sizes if units is None else sizes.mul_(units.to(sizes))).div_(length)
+        bits = sizes.clamp_(_SMALLEST_UNIT, 1 / _SMALLEST_UNIT).view(torch.int32)
+        return bits.bitwise_and_(_EXPONENT_BITS).view(torch.float32)
+
+    def _norms(self, edge: Edge, grad: Tensor) -> Tensor:
+        layout, wide = self._layouts[edge], torch.promote_types(grad.dtype, torch.float32)
+        sizes, run = layout.extent(tuple(nodes.metadata(edge).shape))
+        others = [dim for dim, size in enumerate(sizes) if size == 1]
+        dense = nodes.dense(grad)
+        norms: Tensor = torch.linalg.vector_norm(dense[..., None], dim=[*others, -1], dtype=wide)
+        norms = norms.float().reshape(-1, layout.period, run)
+        if norms.numel() > layout.period:
+            norms = torch.linalg.vector_norm(norms, dim=(0, 2))
+        if layout.owners is None:
+            return norms.flatten()
+        squares, owners = norms.new_zeros(1 + self._count), 1 + layout.owners.on(grad.device)
+        return squares.index_add_(0, owners, norms.flatten().square())[1:].sqrt()
+
+    def _values(self, edges: Sequence[Edge]) -> float:
+        """About how many values of ``edges`` one sample has."""
+        return sum(
+            prod(nodes.metadata(edge).shape) / min(self._layouts[edge].period, self._count)
+            for edge in edges
+        )
+
+    def _middle(self, edges: Sequence[Edge]) -> float:
+        """A norm that leaves as much room above one large value as below many equal ones."""
+        return float(self._values(edges) ** 0.25 / 2)
+
+    def _length(self, node: Node, edges: Sequence[Edge]) -> float | None:
+        """The norm to give each sample's gradient at ``node``, unless it may stay as it is."""
+        narrow, operation = (
+            list(filter(is_narrow, self._inputs[node].values())),
+            nodes.operation(node),
+        )
+        is_cast = node in self._joins and any(map(is_narrow, edges))  # A join's sum is wide.
+        if not narrow and not is_cast:
+            return None
+        length = self._middle(edges)
+        size = sum(prod(nodes.metadata(edge).shape) for edge in edges)
+        owned = [prod(nodes.metadata(edge).shape) for edge in narrow if edge in self._layouts]
+        terms = size / min(owned, default=size)  # That an input's gradient adds up, on average.
+        if operation in _AVERAGES:
+            return min(length / terms, _LARGEST_LENGTH)
+        is_sum = terms > 1 and operation not in ("Cat", "Stack", "ConstantPadNd")
+        if operation in _KEEP_SIZE and all(map(is_narrow, edges)) and not (is_sum or is_cast):
+            return None
+        return float(min(length, _LARGEST_SUM / terms**0.5))
+
+
+Scaler: TypeAlias = Callable[..., Scaling]
