@@ -1,0 +1,24 @@
+"""The random graphs, for minutes. Pytest ignores this file unless it is named: `make sweep`."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.gradients import random_graphs as graphs
+
+
+@given(graphs.programs(graphs.WILD, 12), st.integers(0, 10**6))
+@settings(max_examples=15_000)
+def test_any_operation_on_any_dimension(program, seed):
+    graphs.check_wild(program, seed)
+
+
+@given(graphs.programs(graphs.RECORD, 6), graphs.record_sizes, graphs.poisons)
+@settings(max_examples=2_500)
+def test_ragged_records_with_empty_and_poisoned_ones(program, sizes, poison):
+    graphs.check_records(program, sizes, poison)
+
+
+@given(graphs.programs(graphs.RECORD, 6), graphs.record_sizes)
+@settings(max_examples=1_000)
+def test_float16_losses_of_every_size(program, sizes):
+    graphs.check_float16(program, sizes)
