@@ -106,3 +106,17 @@ def test_a_scaled_loss_that_passes_through_float16_in_the_loop_is_refused():
     with pytest.raises(EachgradError, match=r"float16 at .*@ head.*outside autocast"):
         train(loop, torch.amp.GradScaler("cpu"), loss=loss)
     assert len(loop.engine.accountant) == 0
+
+
+def test_empty_batches_are_steps_under_a_scaler_too():
+    options = {"noise_multiplier": 1.0, "noise_generator": torch.Generator().manual_seed(1)}
+    loop, sizes = Loop(single(small_case(6)), batch_size=1, **options), []
+    loop.optimizer.param_groups[0]["lr"] = 0.1
+
+    def loss(batch):
+        sizes.append(len(batch[0]))
+        return F.mse_loss(loop.model(batch[0]), batch[1])
+
+    train(loop, torch.amp.GradScaler("cpu"), loss=loss)
+    assert (0 in sizes, len(loop.engine.accountant)) == (True, 6)
+    assert weights(loop.model).isfinite().all()

@@ -20,7 +20,7 @@ from eachgrad.errors import InvalidArgument
 from eachgrad.privacy.checks.collation import Collate, Collated, Record, collated, stacked
 from eachgrad.privacy.held_generators import HeldGenerators, start_worker
 from eachgrad.privacy.randomness import seeded
-from eachgrad.privacy.transfer import Ahead, Parcel, can_pin
+from eachgrad.privacy.transfer import Ahead, Parcel, can_pin, to_device
 
 
 class Request(NamedTuple):
@@ -88,7 +88,7 @@ class Records(Dataset[Any]):
 def _gather(dataset: Any, indices: Tensor) -> Any:
     """The default collation in one call per column, or None if the dataset is not plain tensors."""
     if type(dataset) is Tensor:
-        return dataset.index_select(0, indices.to(dataset.device))
+        return dataset.index_select(0, to_device(indices, dataset.device))
     if type(dataset) is TensorDataset and all(type(t) is Tensor for t in dataset.tensors):
         return [_gather(column, indices) for column in dataset.tensors]
     if type(dataset) is Subset:

@@ -18,6 +18,7 @@ from eachgrad.graph import nodes
 from eachgrad.precision import widened
 from eachgrad.privacy.flow import marks as mk
 from eachgrad.privacy.flow.trail import Trail
+from eachgrad.privacy.transfer import to_device
 
 SIGNATURES = {function: inspect.signature(function) for function in (F.cross_entropy, F.nll_loss)}
 
@@ -59,7 +60,9 @@ def by_own_counts(trail: Trail, function: Callable[..., Tensor], args: Any, kwar
 def _divisors(trail: Trail, marks: mk.Marks, counted: Tensor) -> Tensor:
     """For each label, its record's count; times the number of records, in a mean over the batch."""
     records = max(trail.batch.records, 1)
-    numbers = torch.as_tensor(mk.record_numbers(marks), device=counted.device).expand(counted.shape)
+    numbers = to_device(torch.as_tensor(mk.record_numbers(marks)), counted.device).expand(
+        counted.shape
+    )
     counts = counted.new_zeros(records, dtype=torch.int64)
     counts.index_add_(0, numbers.reshape(-1), counted.reshape(-1).long())
     # A mask may select just one record's labels. Without one, this is a loop over the records.

@@ -131,6 +131,7 @@ class Recorder:
             return False
         with self._watch.modes.switched(False), ExitStack() as stack, torch.no_grad():
             stack.callback(self._follow_other_data(stack, (), {}).close)
+            stack.callback(torch.clear_autocast_cache)  # Or torch 2.10 reuses casts with no graph.
             try:
                 padded = map_tensors(self._pad, (args, kwargs))
                 self._model.forward(*padded[0], **padded[1])
