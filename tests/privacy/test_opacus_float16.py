@@ -80,7 +80,7 @@ class WithOwnLoss(nn.Module):
 
 
 @pytest.mark.parametrize("scaled", [True, False])
-@pytest.mark.parametrize("size", [1e-2, 100.0])
+@pytest.mark.parametrize("size", [1e-7, 100.0])
 @pytest.mark.parametrize("where", ["loop", "model"])
 def test_gradients_of_any_size_survive(where, size, scaled):
     case = small_case()

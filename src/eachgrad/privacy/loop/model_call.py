@@ -109,6 +109,8 @@ class ModelCall:
             )
         parts = []
         for output, grad in pairs:
+            # A cast of its own, where the pass can bring each record's gradient into range.
+            output = output.float() if output.dtype == torch.float16 else output
             terms = output * (widened(grad) * records if mean else widened(grad))
             terms = terms.movedim(record_dim(terms, self._batch_dim), 0) if records > 1 else terms
             rows = terms.reshape(records, -1)
