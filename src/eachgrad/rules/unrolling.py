@@ -17,6 +17,9 @@ from torch import Tensor
 
 RELU, TANH, LSTM, GRU = range(4)  # As cuDNN numbers them.
 
+# Each multiplies its first argument by the function's slope where its value is the second.
+_through_sigmoid, _through_tanh = torch.ops.aten.sigmoid_backward, torch.ops.aten.tanh_backward
+
 
 class Layer(NamedTuple):
     """One layer's weights and first states. Each has the directions on dimension 0."""
@@ -201,9 +204,9 @@ def _gru_grads(
     """The gradients of the input gates and of the hidden gates, which differ by the reset gate."""
     hidden_gates = _hidden_gates(layer, previous)
     reset, update, candidate = _gru_gates(input_gates, hidden_gates)
-    by_candidate = (1 - update) * (1 - candidate.square())
-    by_reset = by_candidate * hidden_gates.chunk(3, dim=3)[2] * reset * (1 - reset)
-    by_update = (previous - candidate) * update * (1 - update)
+    by_candidate = _through_tanh(1 - update, candidate)
+    by_reset = _through_sigmoid(by_candidate * hidden_gates.chunk(3, dim=3)[2], reset)
+    by_update = _through_sigmoid(previous - candidate, update)
     slopes = torch.cat([by_reset, by_update, by_candidate * reset], dim=3)
     hidden_grads, grads = _back_through_outputs(layer, grads, slopes, update)
     common = hidden_grads[..., : 2 * grads.shape[3]]
@@ -224,15 +227,13 @@ def _lstm_grads(
 
     # The derivatives of a step's cell by the first three gates, and of its output by the fourth.
     slopes = [
-        candidate * admit * (1 - admit),
-        cells[:, :-1] * forget * (1 - forget),
-        admit * (1 - candidate.square()),
-        squashed * emit * (1 - emit),
+        _through_sigmoid(candidate, admit),
+        _through_sigmoid(cells[:, :-1], forget),
+        _through_tanh(admit, candidate),
+        _through_sigmoid(squashed, emit),
     ]
-    by_gate, by_cell = (
-        torch.cat(slopes, dim=3).unbind(1),
-        (emit * (1 - squashed.square())).unbind(1),
-    )
+    by_gate = torch.cat(slopes, dim=3).unbind(1)
+    by_cell = _through_tanh(emit, squashed).unbind(1)
     output_grads, from_later, gate_grads = list(grads.unbind(1)), list(cell_grads.unbind(1)), []
     for time in reversed(range(len(output_grads))):
         grad = output_grads[time]
