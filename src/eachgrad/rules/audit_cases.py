@@ -45,6 +45,10 @@ def _cube(t: Operands) -> Tensor:
     return t(2, 2, 2)
 
 
+def _sparse(t: Operands) -> Tensor:
+    return t.constant(2).diag().flip(0).to_sparse()
+
+
 def _along_a_dimension(name: str) -> Case:
     return lambda t: getattr(torch, name)(_cube(t), -2)
 
@@ -167,12 +171,15 @@ CASES: dict[str, Case] = {
     "Embedding": lambda t: F.embedding(_ids(), t(4, 2), padding_idx=0),
     "EmbeddingBag": _bags,
     # Layers
-    "Mm": lambda t: t(2, 2) @ t(2, 2),
+    "Mm": lambda t: [left @ t(2, 2) for left in (t(2, 2), _sparse(t))],
     "Bmm": lambda t: torch.bmm(_cube(t), _cube(t)),
     "Mv": lambda t: t(2, 2) @ t(2),
-    "Addmm": lambda t: torch.addmm(t(2), t(2, 2), t(2, 2), beta=0.7, alpha=1.3),
+    "Addmm": lambda t: [
+        torch.addmm(t(2), left, t(2, 2), beta=0.7, alpha=1.3) for left in (t(2, 2), _sparse(t))
+    ],
     "Baddbmm": lambda t: torch.baddbmm(t(2), _cube(t), _cube(t), beta=0.7, alpha=1.3),
     "Addmv": lambda t: torch.addmv(t(1), t(2, 2), t(2), beta=0.7, alpha=1.3),
+    "SparseAddmm": lambda t: torch.sparse.addmm(t(2, 2), _sparse(t), t(2, 2), beta=0.7, alpha=1.3),
     "Convolution": lambda t: [
         F.conv2d(t(2, 2, 3, 4), t(2, 1, 2, 2), t(2), (2, 1), (1, 0), (1, 2), groups=2),
         F.conv_transpose1d(_cube(t), _cube(t), t(2), stride=2, output_padding=1),
