@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.autograd import Function
+from torch.overrides import TorchFunctionMode
 
 from eachgrad import releases
 from eachgrad.privacy.flow.places import frames
@@ -24,6 +25,21 @@ def test_which_releases_are_newer_than_tested(monkeypatch, version, is_newer):
     monkeypatch.setattr(releases, "NEWEST_TESTED", (2, 16, 0))
     monkeypatch.setattr(torch, "__version__", version)
     assert releases.is_newer_than_tested() is is_newer
+
+
+def test_a_mode_is_shown_each_backward_or_can_tell_that_it_is_in_one():
+    class Mode(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            shown.append(func is torch.autograd.backward)
+            inside.append(releases.is_in_hidden_backward())
+            return func(*args, **(kwargs or {}))
+
+    loss, shown, inside = torch.ones((), requires_grad=True), [], []
+    with Mode():
+        (2 * loss).backward()
+        assert not any(inside)
+        torch.autograd.backward(loss, torch.ones(()))
+    assert any(inside) == releases.HIDES_BACKWARD != any(shown)
 
 
 def note(seen):

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -9,14 +10,36 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import Function
 
+from eachgrad.errors import EachgradError
+
 NEWEST_TESTED = (2, 16, 0)
 
 _APPLY = getattr(Function.apply, "__code__", None)
+_BACKWARD = torch.autograd.backward.__code__
+
+HIDES_BACKWARD = "handle_torch_function" not in _BACKWARD.co_names
+"""Whether a torch function mode misses ``torch.autograd.backward``, as in 2.10.
+
+``Tensor.backward`` is always seen.
+"""
 
 
 def is_newer_than_tested() -> bool:
     """A nightly build counts as the release that it leads to."""
     return tuple(map(int, re.findall(r"\d+", torch.__version__)[:3])) > NEWEST_TESTED
+
+
+def is_in_hidden_backward() -> bool:
+    """Whether the torch function that a mode is now shown was called by such a backward."""
+    frames = traceback.walk_stack(inspect.currentframe()) if HIDES_BACKWARD else ()
+    return any(frame.f_code is _BACKWARD for frame, _ in frames)
+
+
+def hidden_backward() -> EachgradError:
+    return EachgradError(
+        f"On torch {torch.__version__}, eachgrad cannot see a backward pass that starts with "
+        "torch.autograd.backward(loss). Call loss.backward(), or upgrade torch."
+    )
 
 
 class FunctionCall(NamedTuple):
