@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+import onnx.inliner
 from onnx import numpy_helper
 
 from tests.export.runtimes import group_norm
@@ -158,3 +159,17 @@ def standard_form(norm, opset=21, signature=None, **changes):
     body = f"y = GroupNormalization<{settings}>(x, scale, bias)"
     constants = {"scale": norm.scale, "bias": norm.bias} | changes
     return build(signature or norm.signature, body, opset, **constants)
+
+
+def expansion(norm, opset, scale, bias):
+    """The standard operator, replaced by the nodes with which ONNX itself defines it."""
+    model = standard_form(norm, opset, scale=scale, bias=bias)
+    kind = onnx.helper.make_tensor_type_proto(model.graph.initializer[0].data_type, None)
+    body = onnx.defs.get_schema("GroupNormalization", opset).get_context_dependent_function(
+        model.graph.node[0].SerializeToString(), [kind.SerializeToString()] * 3
+    )
+    function = model.functions.add()
+    function.ParseFromString(body)
+    function.domain = model.graph.node[0].domain = "local"
+    model.opset_import.append(onnx.helper.make_opsetid("local", 1))
+    return onnx.inliner.inline_local_functions(model)

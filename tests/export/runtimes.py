@@ -23,7 +23,14 @@ def open_vino(path):
     # Left alone, it would compute in bfloat16 or float16 on processors that have them.
     settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
     compiled = openvino.Core().compile_model(str(path), "CPU", settings)
-    return lambda *inputs: list(compiled([np.asarray(x) for x in inputs]).values())
+    request = compiled.create_infer_request()
+
+    def run(*inputs):
+        request.start_async([np.asarray(x) for x in inputs])  # On one thread, `infer` drops errors.
+        request.wait()
+        return [tensor.data.copy() for tensor in request.output_tensors]
+
+    return run
 
 
 def reference(path):

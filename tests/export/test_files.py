@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -67,11 +68,60 @@ def test_a_damaged_file_gives_a_valid_model_or_a_clear_error(tmp_path):
     assert names_in(tmp_path) == ["in.onnx", "out.onnx"]
 
 
-@pytest.mark.parametrize("content", [b"PK\x03\x04 a checkpoint", b"{}", b"version https://git-lfs"])
+@pytest.mark.parametrize("content", [b"PK\x03\x04 a checkpoint", b"{}"])
 def test_other_files_are_refused(content, tmp_path):
     (tmp_path / "model.json").write_bytes(content)
     with pytest.raises(InvalidArgument, match=r"model\.json is not an ONNX model"):
         export.inspect(tmp_path / "model.json")
+
+
+@pytest.mark.parametrize("name", ["in.onnx", "weights.bin"])
+@pytest.mark.parametrize("command", ["onnx inspect {}", "tensorrt build {} engine"])
+def test_a_git_lfs_pointer_is_named(command, name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(with_external_data(tmp_path).parent)
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 4096\n"
+    (tmp_path / name).write_text(pointer)
+    assert main(command.format("in.onnx").split()) == 1
+    assert re.search(rf"{name}.* is a Git LFS pointer.*git lfs pull", capsys.readouterr().err)
+
+
+def test_a_folder_is_answered_with_its_models(tmp_path):
+    source = with_external_data(tmp_path / "onnx")
+    with pytest.raises(InvalidArgument, match=f"it is a folder.*{re.escape(str(source))}"):
+        export.inspect(tmp_path)
+
+
+def in_the_hub_cache(cache, shared):
+    """As huggingface_hub lays a repository out, with or without its cache-wide store."""
+    blobs, snapshot = cache / "models--a--b/blobs", cache / "models--a--b/snapshots/main/onnx"
+    blobs.mkdir(parents=True)
+    snapshot.mkdir(parents=True)
+    with_external_data(snapshot)
+    for digest, name in [("aa11", "in.onnx"), ("bb22", "weights.bin")]:
+        (snapshot / name).rename(blobs / digest)
+        (snapshot / name).symlink_to(f"../../../blobs/{digest}")
+        if shared:
+            (store := cache / "blobs" / digest[:2]).mkdir(parents=True)
+            (blobs / digest).rename(store / digest)
+            (blobs / digest).symlink_to(f"../../blobs/{digest[:2]}/{digest}")
+    return snapshot / "in.onnx"
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_model_in_the_hugging_face_cache_is_read(shared, tmp_path):
+    source = in_the_hub_cache(tmp_path / "hub", shared)
+    assert export.inspect(source).forms == {"instance norm": 1}
+    report = export.convert(source, tmp_path / "out.onnx")
+    with pytest.raises(InvalidArgument, match="would overwrite"):
+        export.convert(source, source.with_name("weights.bin").resolve())
+
+    blob = tmp_path / "hub/models--a--b/blobs/bb22"
+    outside = blob.resolve().rename(tmp_path / "outside.bin")
+    blob.unlink(missing_ok=True)
+    blob.symlink_to(outside)
+    with pytest.raises(InvalidArgument, match="outside the model's folder"):
+        export.inspect(source)
+    assert_works(report.path)
 
 
 def test_external_data_moves_with_the_model(tmp_path):
@@ -97,22 +147,17 @@ def test_external_data_in_an_attribute_is_carried_over(tmp_path):
     assert_works(export.convert(source, tmp_path / "out.onnx").path)
 
 
-def test_converting_in_place_leaves_one_data_file(tmp_path):
-    path = save(instance_form(NORM), tmp_path / "model.onnx")
-    for target in ("onnx", "onnxruntime", "tensorrt"):
-        export.convert(path, path, target=target, external_data=True)
-        assert len(names_in(tmp_path)) == 2
-        assert_works(path)
-
-
-@pytest.mark.parametrize("name", ["old.onnx", "model.onnx.bak"])
-def test_data_that_a_copy_of_the_replaced_model_uses_is_kept(name, tmp_path):
-    path = tmp_path / "model.onnx"
+@pytest.mark.parametrize("name", ["old.onnx", "backup.bin", "other/model.onnx"])
+def test_the_replaced_models_data_is_kept_for_its_copies(name, tmp_path):
+    path, data = tmp_path / "model.onnx", tmp_path / "model.onnx.data"
     export.convert(save(instance_form(NORM), path), path, external_data=True)
-    backup = shutil.copy(path, tmp_path / name)
+    (tmp_path / "other").mkdir()
+    backup, before = shutil.copy(path, tmp_path / name), data.read_bytes()
     path.chmod(0o600)
-    export.convert(path, path, target="onnxruntime")
-    assert_works(backup)
+    (note,) = export.convert(path, path, target="onnxruntime").notes
+    assert note.startswith(f"{data} held the replaced model's weights")
+    assert data.read_bytes() == before
+    assert_works(shutil.copy(backup, tmp_path / "restored.onnx"))
     assert_works(path)
     assert (tmp_path / "model.onnx.1.data").stat().st_mode == path.stat().st_mode
 
@@ -199,7 +244,7 @@ def test_the_commands_convert_and_inspect(target, tmp_path, monkeypatch, capsys)
     ("source", "destination", "message"),
     [
         ("absent.onnx", "out.onnx", "no such file"),
-        (".", "out.onnx", "no such file"),
+        (".", "out.onnx", "it is a folder"),
         ("in.onnx", "absent/out.onnx", "its folder does not exist"),
         ("in.onnx", ".", "it is a folder"),
     ],

@@ -17,6 +17,7 @@ from tests.export.graphs import (
     VARIANCES,
     Norm,
     build,
+    expansion,
     instance_body,
     instance_form,
     moments_body,
@@ -160,6 +161,55 @@ def test_microsofts_operator_is_replaced(channels_last, silu, dtype, tmp_path):
     for x in norm.inputs():
         expected = norm.expected(x) / (1 + silu * np.exp(-norm.expected(x)))
         assert error(onnx_runtime(report.path)(x)[0], expected) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(
+    ("skip", "channels_last", "silu", "adds_bias"),
+    [("N, D, H, 6", 1, 1, 1), ("N, 1, 1, 6", 1, 0, 0), ("N, 6", 1, 1, 1), ("N, 6", 0, 0, 1)],
+)
+@pytest.mark.parametrize("rank_is_known", [True, False])
+def test_microsofts_skip_operator_is_replaced(
+    skip, channels_last, silu, adds_bias, rank_is_known, tmp_path
+):
+    norm, shift = Norm(channels_last=bool(channels_last)), np.linspace(1, 2, 6, dtype=np.float32)
+    settings = f"groups=2, epsilon={norm.epsilon}, activation={silu}, channels_last={channels_last}"
+    added = "skip, shift" if adds_bias else "skip"
+    # ONNX infers no shape for what one of Microsoft's operators returns.
+    body = f"""
+        skip = {"Identity" if rank_is_known else "com.microsoft.Gelu"}(given)
+        y, total = com.microsoft.SkipGroupNorm<{settings}>(x, gamma, beta, {added})
+    """
+    signature = (
+        f"({norm.declared} x, float[{skip}] given) => ({norm.declared} y, {norm.declared} total)"
+    )
+    model = build(signature, body, 17, gamma=norm.scale, beta=norm.bias, shift=shift)
+    report = converted(model, tmp_path)
+    assert [layer.found for layer in report.layers] == ["com.microsoft.SkipGroupNorm"]
+
+    x, along = norm.inputs()[0], (-1, 1, 1, 6) if channels_last else (-1, 6, 1, 1)
+    shape = x.shape if "D" in skip else (2, 1, 1, 6) if "1" in skip else (2, 6)
+    given = np.random.default_rng(1).uniform(8, 12, shape).astype(np.float32)  # Gelu keeps these.
+    total = x + (given if "D" in skip else given.reshape(along)) + adds_bias * shift.reshape(along)
+    y = norm.expected(total)
+    results = onnx_runtime(report.path)(x, given)
+    assert max(map(error, results, [y / (1 + silu * np.exp(-y)), total])) < 2e-5
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime", "tensorrt"])
+@pytest.mark.parametrize("as_inputs", [False, True])
+@pytest.mark.parametrize(("opset", "groups"), [(18, 2), (18, 1), (18, 6), (21, 2)])
+def test_onnxs_own_expansion_is_fused(opset, groups, as_inputs, target, tmp_path):
+    norm, size = Norm(groups=groups), groups if opset == 18 else 6
+    affine = [norm.scale[:size], norm.bias[:size]]
+    model = expansion(norm, opset, *affine)
+    while as_inputs and model.graph.initializer:
+        name = model.graph.initializer.pop(0).name
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, 1, [size]))
+    report = converted(model, tmp_path, target=target)
+    assert (len(report.layers), report.notes, operators(report.path)["Sqrt"]) == (1, (), 0)
+    for x in norm.inputs():
+        expected = group_norm(x, groups, *(np.repeat(v, 6 // size) for v in affine), norm.epsilon)
+        assert error(onnx_runtime(report.path)(x, *affine * as_inputs)[0], expected) < 2e-5
 
 
 def also_returning(name, rank, dtype="float"):

@@ -62,14 +62,18 @@ def test_outputs_are_kept(source_opset, body, opset, tmp_path):
     assert error(onnx_runtime(report.path)(x), onnx_runtime(source)(x)) < 1e-5
 
 
-@pytest.mark.parametrize("scale", [0.75, 1.5])
-def test_a_nearest_resize_of_opset_10_keeps_pytorchs_pixels(scale, tmp_path):
-    model = build(SIGNATURE, "y = Resize(x, scales)", 10, scales=np.float32([1, 1, scale, scale]))
-    report = export.convert(save(model, tmp_path / "in.onnx"), tmp_path / "out.onnx")
-    assert len(report.notes) == (scale < 1)
-    x = torch.randn(2, 5, 8, 4)
-    expected = torch.nn.functional.interpolate(x, scale_factor=scale)
-    assert error(onnx_runtime(report.path)(x)[0], expected) == 0
+@pytest.mark.parametrize("constant", [True, False])
+@pytest.mark.parametrize("scales", [(0.6, 0.75), (1.5, 2), (0.6, 1.5)])
+def test_a_nearest_resize_of_opset_10_keeps_its_pixels(scales, constant, tmp_path):
+    x, scales = torch.randn(2, 5, 8, 4), np.float32([1, 1, *scales])
+    given = "" if constant else ", float[4] given"
+    signature = f"(float[2, 5, 8, 4] x{given}) => (float[?, ?, ?, ?] y)"
+    model = build(
+        signature, f"y = Resize(x, {'scales' if constant else 'given'})", 10, scales=scales
+    )
+    source, inputs = save(model, tmp_path / "in.onnx"), [x] if constant else [x, scales]
+    result = export.convert(source, tmp_path / "out.onnx").path
+    assert error(onnx_runtime(result)(*inputs)[0], onnx_runtime(source)(*inputs)[0]) == 0
 
 
 @pytest.mark.parametrize(

@@ -3,17 +3,19 @@
 The mock shows only that eachgrad calls what it means to, and passes errors on.
 """
 
+import contextlib
 import sys
 from types import SimpleNamespace
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, call
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
 from eachgrad import EachgradError, InvalidArgument, export
 from eachgrad.cli import main
-from eachgrad.export import engines
+from eachgrad.export import engines, runner
 from tests.export.graphs import Norm, build, save, standard_form
 from tests.export.runtimes import error
 from tests.export.tensorrt_limits import violations
@@ -80,6 +82,62 @@ def test_a_layer_that_tensorrt_would_get_wrong_is_refused(tmp_path):
     assert violations(source) == ["GroupNormalization: one group"]
     with pytest.raises(InvalidArgument, match=r"one group.*--target tensorrt"):
         export.to_tensorrt(source, tmp_path / "engine", shapes=SHAPES)
+
+
+@pytest.mark.parametrize(
+    ("opset", "body", "words"),
+    [
+        (21, 'y = Resize<mode="linear">(x, "", scales)', None),
+        (21, 'y = Resize<mode="cubic">(x, "", scales)', "mode=cubic"),
+        (21, 'y = Resize<mode="linear", antialias=1>(x, "", scales)', "antialias=1"),
+        (21, "y = MaxPool<kernel_shape=[2, 2], dilations=[2, 2]>(x)", "dilations"),
+        (onnx.defs.onnx_opset_version(), "y = Relu(x)", "opsets up to 24"),
+    ],
+)
+def test_what_tensorrt_lacks_is_noted(opset, body, words, tmp_path):
+    signature = "(float[1, 2, 8, 8] x) => (float[?, ?, ?, ?] y)"
+    source = save(build(signature, body, opset, scales=np.float32([1, 1, 2, 2])), tmp_path / "m")
+    report = export.convert(source, tmp_path / "out.onnx", target="tensorrt")
+    assert [words in note for note in report.notes] == [True] * len(violations(report.path))
+    assert len(report.notes) == (words is not None)
+    assert export.convert(source, tmp_path / "out.onnx").notes == ()
+
+
+def test_an_export_warns_of_what_tensorrt_lacks(tmp_path):
+    model, x = torch.nn.Upsample(scale_factor=2, mode="bicubic"), torch.randn(1, 1, 4, 4)
+    with pytest.warns(UserWarning, match="Resize with mode=cubic"):
+        export.to_onnx(model, x, tmp_path / "model.onnx", target="tensorrt", dynamic=False)
+
+
+def test_the_install_hint_follows_torchs_cuda(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    with pytest.raises(EachgradError, match=r"pip install tensorrt-cu12\.$"):
+        engines.require_tensorrt()
+
+
+def test_the_runner_has_its_own_stream_and_an_address_for_empty_tensors(trt, source, monkeypatch):
+    calls = MagicMock()
+    monkeypatch.setattr(runner, "_gpu", lambda device: torch.device("cpu"))
+    monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: calls.own)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: calls.current)
+    engine = trt.Runtime().deserialize_cuda_engine()
+    engine.num_io_tensors, engine.get_tensor_name = 2, "xy".__getitem__
+    engine.get_tensor_location.return_value = trt.TensorLocation.DEVICE
+    engine.get_tensor_dtype.return_value = SimpleNamespace(name="FLOAT")
+    engine.get_tensor_mode = {"x": trt.TensorIOMode.INPUT}.get
+    context = engine.create_execution_context()
+    context.get_tensor_shape.return_value, context.execute_async_v3 = (0, 3), calls.execute
+
+    assert export.TensorRTRunner(source)(torch.empty(0, 3)).shape == (0, 3)
+    addresses = dict(made.args for made in context.set_tensor_address.call_args_list)
+    assert [name for name, address in addresses.items() if address] == ["x", "y"]
+    assert calls.method_calls == [
+        call.own.wait_stream(calls.current),
+        call.execute(calls.own.cuda_stream),
+        call.current.wait_stream(calls.own),
+    ]
 
 
 def test_the_source_is_never_overwritten(source):
@@ -181,6 +239,8 @@ def test_an_exported_model_runs_and_bad_inputs_are_refused(tmp_path):
     run = export.TensorRTRunner(export.to_tensorrt(source.path, tmp_path / "engine", shapes=shapes))
     x = torch.randn(3, 3, 12, 9)
     assert error(run(input=x.cuda().mT).cpu(), model(x.mT).detach()) < 1e-4
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert error(run(x.cuda()).cpu(), model(x).detach()) < 1e-4
     for bad in (x, x.cuda().half(), torch.zeros(5, 3, 8, 8, device="cuda")):
         with pytest.raises(InvalidArgument, match=r"^input "):
             run(bad)

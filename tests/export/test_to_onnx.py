@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -152,20 +153,19 @@ def test_a_module_from_torch_export_is_exported(tmp_path):
     assert to_onnx(model, x, tmp_path / "model.onnx", dynamic=False).error < 1e-6
 
 
-def test_a_buffer_that_the_file_cannot_update_is_reported(tmp_path):
+def test_a_buffer_that_the_file_cannot_update_is_refused(tmp_path):
     def run(self, x):
         self.calls.add_(1)
         return x - self.average.lerp_(x.mean(0), 1e-5)
 
     model = Apply(run, calls=nn.Buffer(torch.zeros(())), average=nn.Buffer(torch.ones(3)))
-    with pytest.warns(UserWarning, match="changes its buffer average") as caught:
-        report = to_onnx(model, torch.randn(2, 3), tmp_path / "model.onnx")
-    assert len(report.notes) == 1
-    assert caught[0].filename == __file__
+    with pytest.raises(EachgradError, match="changes its buffer average"):
+        to_onnx(model, torch.randn(2, 3), tmp_path / "model.onnx")
+    assert list(tmp_path.iterdir()) == []
 
 
-def test_an_output_without_numbers_is_reported(tmp_path):
-    with pytest.warns(UserWarning, match="output is all NaN"):
+def test_an_output_without_numbers_is_refused(tmp_path):
+    with pytest.raises(InvalidArgument, match="output is all NaN"):
         to_onnx(Apply(lambda _, x: x / x.sum()), torch.zeros(2, 3), tmp_path / "model.onnx")
 
 
@@ -206,11 +206,17 @@ def test_inputs_keep_their_order_and_get_readable_names(tmp_path):
     assert "compared   error" in str(report)
 
 
-def test_tensors_that_cannot_become_inputs_are_reported(tmp_path):
-    model = Apply(lambda _, x: x[0] + x[1].sample)
-    inputs = {"x": (torch.randn(2, 3), Result(torch.randn(3), None, {}))}
-    with pytest.warns(UserWarning, match="inside x_1 become constants"):
-        assert len(to_onnx(model, inputs, tmp_path / "model.onnx").inputs) == 1
+def test_tensors_inside_objects_become_inputs(tmp_path):
+    def arguments(a, b, c):
+        return {"x": (a, Result(b, None, {"more": SimpleNamespace(shift=c, scale=2)}))}
+
+    def run(_, x):
+        return x[0] + x[1].sample * x[1].extras["more"].scale - x[1].extras["more"].shift
+
+    first, second = torch.randn(2, 3, 2, 3)
+    report = to_onnx(Apply(run), arguments(*first), tmp_path / "model.onnx")
+    assert [port.name for port in report.inputs] == ["x_0", "x_1_sample", "x_1_extras_more_shift"]
+    assert error(onnx_runtime(report.path)(*second)[0], run(None, **arguments(*second))) < 1e-6
 
 
 @pytest.mark.parametrize(
@@ -232,8 +238,9 @@ def test_users_choose_the_dynamic_sizes(dynamic, shape, tmp_path):
 
 def test_a_batch_that_the_model_fixes_is_reported(tmp_path):
     model, path = Apply(lambda _, x: x.view(len(x), -1) * 2), tmp_path / "model.onnx"
-    with pytest.warns(UserWarning, match="fixes axis 0 of x at 1"):
+    with pytest.warns(UserWarning, match="fixes axis 0 of x at 1") as caught:
         report = to_onnx(model, torch.randn(1, 2, 3, 3), path)
+    assert caught[0].filename == __file__
     assert report.inputs[0].shape == (1, 2, "height", "width")
     with pytest.raises(EachgradError, match="fixes axis 0 of x at 2, so it cannot be dynamic"):
         to_onnx(model, torch.randn(2, 2), path, dynamic={"x": [0]})
@@ -299,15 +306,11 @@ def test_a_group_for_each_sample_exports_at_a_fixed_size(tmp_path):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (
-            lambda _, x: x * 2 if x.shape[2] > 10 else x + 0.5,
-            r"at x \[3, 2, 16, 16\], output differs",
-        ),
         (lambda _, x: x * (np.nan if torch.compiler.is_exporting() else 2), "differs .* by inf"),
         (lambda _, x: x * 2 if x.sum() > 0 else x, "cannot capture Apply.*torch.where"),
         (lambda _, x: x.cummax(1)[0].digamma(), "cannot translate"),
     ],
-    ids=["branch on a size", "different when traced", "branch on a value", "unknown operation"],
+    ids=["different when traced", "branch on a value", "unknown operation"],
 )
 def test_a_file_that_would_be_wrong_is_not_written(function, message, tmp_path):
     path = tmp_path / "model.onnx"
@@ -322,11 +325,16 @@ def test_a_file_that_would_be_wrong_is_not_written(function, message, tmp_path):
     assert model.weight is weight
 
 
-def test_a_right_file_is_not_blamed_for_the_runtimes_rounding(tmp_path):
-    with pytest.warns(UserWarning, match="target='onnxruntime'"):
-        report = to_onnx(nn.GroupNorm(2, 4), torch.randn(2, 4, 16, 16) + 1e3, tmp_path / "m.onnx")
-    assert operators(report.path) == {"GroupNormalization": 1}
-    assert report.error < 1e-3
+@pytest.mark.parametrize("target", ["onnx", "openvino"])
+def test_no_file_is_left_to_onnx_runtimes_rounding(target, tmp_path):
+    model, x = nn.GroupNorm(2, 4), torch.randn(2, 4, 16, 16) + 1e3
+    report = to_onnx(model, x, tmp_path / "m.onnx", target=target, dynamic=False)
+    assert report.forms == {
+        "centred instance norm" if target == "onnx" else "GroupNormalization": 1
+    }
+    assert "inaccurate" in report.notes[0]
+    run = (onnx_runtime if target == "onnx" else open_vino)(report.path)
+    assert error(run(x)[0], model.double()(x.double()).detach()) < 1e-3
     assert list(tmp_path.iterdir()) == [report.path]
 
 
@@ -366,6 +374,7 @@ def test_openvino_keeps_two_draws_of_one_shape_apart(tmp_path):
     assert (first != second).any()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch scripts nothing")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_layer_is_named(tmp_path):
     model = nn.Sequential(OrderedDict(head=torch.jit.script(nn.Linear(3, 3))))

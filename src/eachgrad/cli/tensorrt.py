@@ -24,7 +24,7 @@ def add_commands(commands: Any) -> None:
         help="build an engine from an ONNX file",
         description="Build a strongly typed engine, in the ONNX file's own precision, for this\n"
         "machine's GPU. It needs an NVIDIA GPU, and TensorRT 10.9 or later\n"
-        "(pip install tensorrt).",
+        "(pip install tensorrt-cu12 or tensorrt-cu13, to match torch's CUDA build).",
         epilog=_EXAMPLE,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -14,9 +14,10 @@ from eachgrad.export.forms import LOWEST_OPSET, PER_CHANNEL_OPSET, check_target
 from eachgrad.export.fusion import fuse
 from eachgrad.export.inference import infer_types
 from eachgrad.export.lowering import describe, lower
-from eachgrad.export.opsets import set_opset, uncertain_resizes
+from eachgrad.export.opsets import set_opset
 from eachgrad.export.report import Report, input_ports, output_ports
 from eachgrad.export.storage import StrPath, load, refuse_to_overwrite, summary, writing
+from eachgrad.export.tensorrt_limits import tensorrt_notes
 from eachgrad.files import check_writable
 
 
@@ -50,14 +51,14 @@ def convert(
             opset = current if target == "onnxruntime" else max(current, PER_CHANNEL_OPSET)
         set_opset(model, opset)
         layers = lower(model, target)
-    in_place = destination.exists() and destination.samefile(source)
+    notes += tensorrt_notes(model) if target == "tensorrt" else []
     with writing(
         model,
         destination,
+        notes,
         external_data=(bool(data_files) or None) if external_data is None else external_data,
         # Runtimes load many files that strict inference rejects. Lowering needs its type checks.
         check_types=well_typed or opset < current,
-        spare=frozenset(() if in_place else data_files),
     ):
         ports = input_ports(model), output_ports(model)
     return Report(destination, target, opset, *ports, tuple(layers), tuple(notes))
@@ -85,10 +86,9 @@ def _mark(model: ir.Model) -> tuple[bool, list[str]]:
         InlinePass()(model)
         NameFixPass()(model)
     TopologicalSortPass()(model)
-    notes = uncertain_resizes(model)
     set_opset(model, max(model.opset_imports[""], LOWEST_OPSET))
     well_typed = infer_types(model)
-    notes += fuse(model)
+    notes = fuse(model)
     foreign = Counter(
         f"{node.domain}.{node.op_type}"
         for node in model.graph.all_nodes()

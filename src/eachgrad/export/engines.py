@@ -5,9 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.export.conversion import inspect
-from eachgrad.export.forms import MICROSOFT, STANDARD
+from eachgrad.export.forms import MICROSOFT, MICROSOFT_SKIP, STANDARD
 from eachgrad.export.profiles import Shapes, shape_ranges
 from eachgrad.export.report import Report
 from eachgrad.export.storage import StrPath, data_files_of, refuse_to_overwrite
@@ -90,7 +92,7 @@ def to_tensorrt(
 
 def _check_layers(report: Report) -> None:
     for layer in report.layers:
-        if layer.form == MICROSOFT:
+        if layer.form in (MICROSOFT, MICROSOFT_SKIP):
             problem = "is Microsoft's operator, which TensorRT's parser lacks"
         elif layer.form.startswith(STANDARD) and layer.groups == 1:
             problem = "has one group, which TensorRT would silently compute as an instance norm"
@@ -103,7 +105,12 @@ def _check_layers(report: Report) -> None:
 
 
 def require_tensorrt() -> None:
-    remedy = "Install version 10.9 or later (pip install tensorrt) on a machine with an NVIDIA GPU."
+    # The plain package is the build for the newest CUDA, which need not be torch's.
+    package = f"tensorrt-cu{torch.version.cuda.split('.')[0]}" if torch.version.cuda else None
+    remedy = (
+        "Install version 10.9 or later on a machine with an NVIDIA GPU: pip install "
+        f"{package or 'tensorrt-cu12 or tensorrt-cu13, to match the CUDA build of torch there'}."
+    )
     try:
         import tensorrt as trt
 

@@ -2,7 +2,8 @@
 
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,17 @@ from torch import Tensor, nn
 from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.export.conversion import convert
 from eachgrad.export.draws import is_random
-from eachgrad.export.forms import PER_CHANNEL_OPSET, STANDARD, check_target
+from eachgrad.export.forms import CENTRED, PER_CHANNEL_OPSET, STANDARD, check_target
 from eachgrad.export.fusion import fuse
 from eachgrad.export.lowering import lower
 from eachgrad.export.opsets import set_opset
 from eachgrad.export.report import Comparison, Report, input_ports, output_ports
 from eachgrad.export.storage import StrPath, summary, writing
+from eachgrad.export.tensorrt_limits import tensorrt_notes
 from eachgrad.export.tracing.calling import FlatModel, on_cpu, standing_in
 from eachgrad.export.tracing.capture import Capture, capture, tracing_mode
+from eachgrad.export.tracing.conditions import Conditions
+from eachgrad.export.tracing.coverage import conditions_of
 from eachgrad.export.tracing.half import widen_statistics
 from eachgrad.export.tracing.sizes import Dynamic, Sizes, choose_axes, name_sizes, other_inputs
 from eachgrad.export.tracing.translation import translate
@@ -50,7 +54,8 @@ def to_onnx(
     Args:
         model: Any module that ``torch.export`` can capture.
         example_inputs: A tensor, a tuple of positional arguments, or a dict of keyword arguments.
-            Each tensor in it becomes an input; anything else is a constant.
+            Each tensor in it, or in an object's attributes, becomes
+            an input; anything else is a constant.
         path: The file to write.
         target: "onnx", "onnxruntime", "openvino" or "tensorrt": chooses each GroupNorm's form.
         opset: 17 or later; 21 by default.
@@ -77,31 +82,53 @@ def to_onnx(
         output_names = list(_run_example(flat, example))
         captured = capture(flat, example, axes)
         _note_fixed_sizes(flat, captured, notes, insist=isinstance(dynamic, Mapping))
+        conditions = conditions_of(flat, captured)
         program = widen_statistics(captured.program)
         graph, state = translate(program, opset, flat.input_names, output_names)
-    _note_constants(flat, state, notes)
+    _refuse_state(state)
+    _note_conditions(flat, example, conditions, notes)
     name_sizes(graph, axes)
     fuse(graph)
     set_opset(graph, opset)
     layers = lower(graph, target)
+    conditions.enforce(graph)
+    _note_limits(tensorrt_notes(graph) if target == "tensorrt" else [], notes)
     ports = input_ports(graph), output_ports(graph)
 
-    comparisons: list[Comparison] = []
-    with writing(graph, path, external_data=external_data) as draft:
-        if verify:
-            trials = _trials(flat, example, captured.sizes, torch.float32 if half else dtype, notes)
-            _note_lack_of_numbers(trials[0], notes)
-            if is_random(graph):
-                tolerance = None
-                notes.append("The model draws random numbers, so only shapes were compared.")
-            elif tolerance is None:
-                tolerance = _HALF_TOLERANCE if half else _FULL_TOLERANCE
-            has_standard = any(layer.form == STANDARD for layer in layers)
+    trials: list[Trial] = []
+    if verify:
+        wide = torch.float32 if half else dtype
+        trials = _trials(flat, example, captured.sizes, conditions, wide, notes)
+        _refuse_lack_of_numbers(trials[0])
+        if is_random(graph):
+            tolerance = None
+            notes.append("The model draws random numbers, so only shapes were compared.")
+        elif tolerance is None:
+            tolerance = _HALF_TOLERANCE if half else _FULL_TOLERANCE
+
+    def write(check: Callable[[Path, list[Trial], float | None], list[Comparison]]) -> Report:
+        with writing(graph, path, notes, external_data=external_data) as draft:
             try:
-                comparisons = _verify(draft, trials, tolerance, has_standard, notes)
+                comparisons = check(draft, trials, tolerance) if trials else []
             except EachgradError as error:
-                raise EachgradError(f"{path} was not written: {error}") from error
-    return Report(path, target, opset, *ports, tuple(layers), tuple(notes), tuple(comparisons))
+                raise type(error)(f"{path} was not written: {error}") from error
+        return Report(path, target, opset, *ports, tuple(layers), tuple(notes), tuple(comparisons))
+
+    try:
+        return write(compare)
+    except Mismatch:
+        if all(layer.form != STANDARD for layer in layers):
+            raise
+    # The file may be right, and ONNX Runtime's E[x²] − E[x]² be what is wrong.
+    fault = "ONNX Runtime's CPU provider is inaccurate on this model's GroupNormalization"
+    if target != "onnx":
+        notes.append(f"{fault}, so a centred copy was compared. Run the file in {target} only.")
+        return write(_compare_centred)
+    notes.append(f"{fault}, so the layers are centred instance norms.")
+    fuse(graph)
+    lower(graph, "onnxruntime")
+    layers = [replace(layer, form=CENTRED) for layer in layers]
+    return write(compare)
 
 
 def _check_arguments(model: nn.Module, dtype: torch.dtype | None, tolerance: float | None) -> None:
@@ -142,30 +169,42 @@ def _warn(message: str, notes: list[str]) -> None:
     warnings.warn(message, stacklevel=4)
 
 
-def _note_constants(flat: FlatModel, state: Sequence[str], notes: list[str]) -> None:
-    """Name the tensors that vary from call to call in PyTorch, and cannot in the file."""
-    for name in flat.opaque_names:
-        _warn(
-            f"The tensors inside {name} become constants of the file, not inputs. To make them "
-            "inputs, pass them in a tuple or a dict, or call torch.export.register_dataclass.",
-            notes,
-        )
-    for name in state:
-        _warn(
-            f"The model changes its buffer {name}, but an ONNX file has no state: every run starts "
-            "from the value left by the example. Make it an input and an output.",
-            notes,
+def _refuse_state(changed: Sequence[str]) -> None:
+    if changed:
+        raise EachgradError(
+            f"The model changes its buffer {changed[0]}, and its outputs use it. An ONNX file has "
+            "no state, so only a first run could be right. Make it an input and an output."
         )
 
 
-def _note_lack_of_numbers(trial: Trial, notes: list[str]) -> None:
+def _refuse_lack_of_numbers(trial: Trial) -> None:
     for name, expected in trial.expected.items():
         if expected.numel() and expected.isnan().all():
-            _warn(
-                f"{name} is all NaN on the example, so its comparison shows nothing. "
-                "Give a realistic example, within the range of the file's type.",
-                notes,
+            raise InvalidArgument(
+                f"{name} is all NaN on the example, so a comparison would show nothing. "
+                "Give a realistic example, within the range of the file's type."
             )
+
+
+def _note_conditions(
+    flat: FlatModel, example: Sequence[Tensor], conditions: Conditions, notes: list[str]
+) -> None:
+    if not conditions.hold_for(example):
+        raise EachgradError(
+            f"The model treats a size of one apart ({'; '.join(conditions.by_line)}), so that size "
+            "cannot be dynamic. Give a larger example, or leave that axis out of dynamic."
+        )
+    for line, condition in conditions.described(flat.input_names).items():
+        _warn(
+            f"The model's code depends on a size ({line}), and tracing keeps the example's case. "
+            f"The file fails on other inputs: it needs {condition}.",
+            notes,
+        )
+
+
+def _note_limits(limits: Sequence[str], notes: list[str]) -> None:
+    for limit in limits:
+        _warn(limit, notes)
 
 
 def _note_fixed_sizes(
@@ -188,6 +227,7 @@ def _trials(
     flat: FlatModel,
     example: Sequence[Tensor],
     sizes: Sizes,
+    conditions: Conditions,
     dtype: torch.dtype | None,
     notes: list[str],
 ) -> list[Trial]:
@@ -199,7 +239,7 @@ def _trials(
 
     with standing_in(flat.model, dtype):
         trials, refused = [trial(example)], False
-        for inputs in other_inputs(example, sizes):
+        for inputs in filter(conditions.hold_for, other_inputs(example, sizes)):
             try:
                 trials.append(trial(inputs))
                 break
@@ -214,21 +254,7 @@ def _trials(
     return trials
 
 
-def _verify(
-    draft: Path, trials: list[Trial], tolerance: float | None, has_standard: bool, notes: list[str]
-) -> list[Comparison]:
-    try:
-        return compare(draft, trials, tolerance)
-    except Mismatch:
-        if not has_standard:
-            raise
-    # The file may be right, and ONNX Runtime's E[x²] − E[x]² be what is wrong.
+def _compare_centred(draft: Path, trials: list[Trial], tolerance: float | None) -> list[Comparison]:
     with tempfile.TemporaryDirectory(dir=draft.parent) as folder:
         twin = convert(draft, Path(folder, draft.name), target="onnxruntime")
-        comparisons = compare(twin.path, trials, tolerance)
-    _warn(
-        "ONNX Runtime's CPU provider is inaccurate on this model's GroupNormalization, so a "
-        "centred copy was compared. To run it there, export with target='onnxruntime'.",
-        notes,
-    )
-    return comparisons
+        return compare(twin.path, trials, tolerance)

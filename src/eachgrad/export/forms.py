@@ -14,6 +14,7 @@ CENTRED = "centred instance norm"
 # These are read, and never written.
 PER_GROUP = "GroupNormalization scaled per group"
 MICROSOFT = "com.microsoft.GroupNorm"
+MICROSOFT_SKIP = "com.microsoft.SkipGroupNorm"
 MOMENTS = "mean and variance"
 PYTORCH = "group_norm"
 

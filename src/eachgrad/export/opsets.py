@@ -56,21 +56,24 @@ def set_opset(model: ir.Model, opset: int) -> None:
     model.ir_version = needed if opset < current else max(needed, model.ir_version)
 
 
-def uncertain_resizes(model: ir.Model) -> list[str]:
-    """Name each Resize whose result may change when it leaves opset 10."""
-    if model.opset_imports[""] != 10:
-        return []
-    facts, notes = Facts(), []
-    for node in model.graph.all_nodes():
-        if is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest":
-            scales = facts.constant(operand(node, 1))
-            if scales is None or (scales < 1).any():
-                notes.append(
-                    f"Resize {node.name or node.outputs[0].name!r} may shrink an image, and opset "
-                    "10 does not say which pixels are then nearest. A converted file rounds "
-                    "positions down, as PyTorch does; on the source, ONNX Runtime rounds them up."
-                )
-    return notes
+def _round_as_opset_10(node: ir.Node, facts: Facts, splice: Splice) -> None:
+    """Runtimes round a nearest Resize of opset 10 up along the axes that it shrinks.
+
+    ONNX's converter rounds down along all, so those axes get a Resize of their own.
+    """
+    x, scales = operand(node, 0), operand(node, 2)
+    if (known := facts.constant(scales)) is not None and (known >= 1).all():
+        return
+    one = splice.constant("one", [1], ir.DataType.FLOAT)
+    shrinking, growing = (
+        splice.op(kind, scales, one)
+        if known is None
+        else splice.constant("scales", limit(known, 1), ir.DataType.FLOAT)
+        for kind, limit in (("Min", np.minimum), ("Max", np.maximum))
+    )
+    rounding = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "ceil"}
+    node.replace_input_with(0, splice.op("Resize", x, None, shrinking, domain="", **rounding))
+    node.replace_input_with(2, growing)
 
 
 def _move_up(model: ir.Model, opset: int) -> None:
@@ -86,6 +89,11 @@ def _move_up(model: ir.Model, opset: int) -> None:
             f"Export it again at opset {opset}."
         ) from error
     NameFixPass()(model)
+    if current == 10:
+        facts, names = Facts(), Names(model)
+        for node in list(model.graph.all_nodes()):
+            if is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest":
+                _round_as_opset_10(node, facts, Splice(node, names))
 
 
 def _move_up_with_onnx(model: ir.Model, opset: int) -> None:

@@ -25,7 +25,7 @@ class TensorRTRunner:
     """An engine as a function of CUDA tensors. It has no gradients, and serves one thread.
 
     Inputs go by position or by name. The result is a tensor, or a tuple if there are several
-    outputs. Work is queued on torch's current stream, with no copy through the host.
+    outputs. Work takes its turn on torch's current stream, with no wait or copy on the host.
     An engine is a program: load only those that you built or trust.
     """
 
@@ -47,7 +47,10 @@ class TensorRTRunner:
             self._context = self._engine.create_execution_context()
             if self._context is None:
                 raise self._log.error(f"TensorRT cannot prepare {path}. Free some GPU memory.")
-            self._finished = torch.cuda.Event()
+            # On the default stream, TensorRT would make the host wait in every call.
+            self._stream = torch.cuda.Stream()
+            # An empty tensor's address is null, which TensorRT takes for none.
+            self._spare = torch.empty(1, dtype=torch.uint8, device=self.device)
 
         engine = self._engine
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
@@ -67,13 +70,16 @@ class TensorRTRunner:
             inputs = {name: self._admit(name, x) for name, x in self._bind(args, kwargs).items()}
             outputs = {name: self._allocate(name) for name in self.output_names}
             for name, tensor in (inputs | outputs).items():
-                if not self._context.set_tensor_address(name, tensor.data_ptr()):
+                address = (tensor if tensor.numel() else self._spare).data_ptr()
+                if not self._context.set_tensor_address(name, address):
                     raise self._log.error(f"TensorRT rejects the memory of {name}. Pass a clone.")
-            stream = torch.cuda.current_stream()
-            stream.wait_event(self._finished)  # Calls share scratch memory, across streams too.
-            if not self._context.execute_async_v3(stream.cuda_stream):
+            # Memory that is freed later can be reused only by work that comes after these waits.
+            current = torch.cuda.current_stream()
+            self._stream.wait_stream(current)
+            started = self._context.execute_async_v3(self._stream.cuda_stream)
+            current.wait_stream(self._stream)
+            if not started:
                 raise self._log.error("TensorRT cannot run the engine. Check the inputs' sizes.")
-            self._finished.record(stream)
         results = tuple(outputs.values())
         return results[0] if len(results) == 1 else results
 

@@ -19,8 +19,7 @@ StrPath = str | os.PathLike[str]
 
 # A protobuf message holds 2 GiB; this leaves room for the graph.
 _LARGEST_INLINE_WEIGHTS = 1536 * 2**20
-# A larger file is taken to hold its own weights, and is not searched for references to data.
-_LARGEST_GRAPH = 256 * 2**20
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def summary(error: BaseException) -> str:
@@ -34,14 +33,21 @@ def summary(error: BaseException) -> str:
 def load(path: Path) -> tuple[ir.Model, set[Path]]:
     """Return the model, and the files that hold its external data, which is read on demand."""
     proto = _parse(path)
-    data_files = _data_files(proto, path)
+    files = [(tensor, _data_file(tensor, path)) for tensor in _external_tensors(proto)]
+    data_files = {file for _, file in files}
+    # The library follows no link out of the folder that it is given, so name the files themselves.
+    folder = Path(os.path.commonpath([path.parent.resolve(), *data_files]))
+    for tensor, file in files:
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = str(file.relative_to(folder))
     if proto.graph.sparse_initializer:
         raise InvalidArgument(f"{path} has sparse initializers. Store them as dense tensors.")
     try:
         model = ir.from_proto(proto)
     except Exception as error:
         raise InvalidArgument(f"{path} is damaged: {summary(error)}. Export it again.") from error
-    model.meta["folder"] = path.parent.absolute()
+    model.meta["folder"] = folder
     locate_external_data(model)
     return model, data_files
 
@@ -53,8 +59,14 @@ def locate_external_data(model: ir.Model) -> None:
 
 
 def _parse(path: Path) -> onnx.ModelProto:
+    if path.is_dir():
+        found = sorted(str(file) for depth in ("", "*/") for file in path.glob(f"{depth}*.onnx"))
+        remedy = f"Give a model in it: {', '.join(found[:8])}" if found else "Give an ONNX file"
+        raise InvalidArgument(f"Cannot read {path}: it is a folder. {remedy}.")
     if not path.is_file():
-        raise InvalidArgument(f"Cannot read {path}: there is no such file. Give an ONNX file.")
+        reason = "it is a link to a missing file" if path.is_symlink() else "there is no such file"
+        raise InvalidArgument(f"Cannot read {path}: {reason}. Give an ONNX file.")
+    _refuse_pointer(path, str(path))
     problem = (
         f"{path} is not an ONNX model, or is truncated. "
         "Check that it was copied in full, or export it again."
@@ -83,8 +95,27 @@ def _external_tensors(message: Any) -> Iterator[onnx.TensorProto]:
                     yield from _external_tensors(child)
 
 
-def _data_files(proto: onnx.ModelProto, path: Path) -> set[Path]:
-    return {_data_file(tensor, path) for tensor in _external_tensors(proto)}
+def _refuse_pointer(file: Path, subject: str) -> None:
+    with file.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InvalidArgument(
+                f"{subject} is a Git LFS pointer, not the file itself. Fetch that with "
+                "'git lfs pull', or download it again."
+            )
+
+
+def _may_hold_data(file: Path, link: Path, model: Path) -> bool:
+    """A model that names any file could have it copied into a result that is then passed on.
+
+    ``link`` leads to ``file``. Hugging Face's cache links a model and its data into one store,
+    ``blobs``, whose entries may lead on to the ``blobs`` two folders up.
+    """
+    homes = [model.parent.resolve(), model.resolve().parent]
+    if model.is_symlink() and link.is_symlink():
+        store, other = ((one.parent / one.readlink()).parent.resolve() for one in (model, link))
+        if store == other and store.name == "blobs":
+            homes += [store, store.parent.parent / "blobs"]
+    return any(map(file.is_relative_to, homes))
 
 
 def _data_file(tensor: onnx.TensorProto, path: Path) -> Path:
@@ -96,13 +127,17 @@ def _data_file(tensor: onnx.TensorProto, path: Path) -> Path:
         end = int(entries.get("offset", 0)) + int(entries.get("length", 0))
     except ValueError as error:
         raise InvalidArgument(f"{place}, by a damaged reference. Export it again.") from error
-    if Path(location).is_absolute() or not file.is_relative_to(folder):
+    is_inside = Path(os.path.normpath(folder / location)).is_relative_to(folder)
+    if Path(location).is_absolute() or not (
+        is_inside and _may_hold_data(file, folder / location, path)
+    ):
         raise InvalidArgument(
             f"{place}, which leads outside the model's folder, so it is not read. "
             "Keep the data, not a link to it, beside the model, under a relative name."
         )
     if not file.is_file():
         raise InvalidArgument(f"{place}, which is missing. Copy it into the model's folder.")
+    _refuse_pointer(file, f"{place}, which")
     if file.stat().st_size < end:
         raise InvalidArgument(f"{place}, which is truncated. Copy it again.")
     return file
@@ -111,7 +146,7 @@ def _data_file(tensor: onnx.TensorProto, path: Path) -> Path:
 def data_files_of(path: Path) -> set[Path]:
     """The files that hold a model's external data; none if there is no sound model at ``path``."""
     try:
-        return _data_files(_parse(path), path)
+        return {_data_file(tensor, path) for tensor in _external_tensors(_parse(path))}
     except (InvalidArgument, OSError):
         return set()
 
@@ -128,16 +163,16 @@ def refuse_to_overwrite(destination: Path, source: Path, needed: Iterable[Path])
 def writing(
     model: ir.Model,
     path: Path,
+    notes: list[str],
     *,
     external_data: bool | None,
     check_types: bool = True,
-    spare: frozenset[Path] = frozenset(),
 ) -> Iterator[Path]:
     """Yield a checked draft of the model, which takes the place of ``path`` after the block.
 
     External data gets a name that is not in use, so the one rename of the model switches both
-    files. The replaced model's own data file is then deleted, unless it is in ``spare`` or another
-    model in the folder refers to it.
+    files. The replaced model's data stays, with a note: a copy of that model, under any name and in
+    any folder, may refer to it.
     """
     size = sum(
         value.const_value.nbytes
@@ -151,7 +186,7 @@ def writing(
             "Allow external data."
         )
     with ExitStack() as undo, replacing(path) as draft:
-        obsolete = _own_data_files(path) - spare
+        obsolete = _own_data_files(path)
         data = draft.with_name(_unused_data_name(path))
         try:
             _save(model, draft, data if external_data or size > _LARGEST_INLINE_WEIGHTS else None)
@@ -169,9 +204,10 @@ def writing(
                 data.replace(data_draft)
             undo.push(partial(_remove_after_failure, path.with_name(data.name)))
             copy_permissions(path, path.with_name(data.name))
-    if obsolete:
-        for file in obsolete - _data_in_use(path.parent):
-            file.unlink(missing_ok=True)
+    notes += [
+        f"{file} held the replaced model's weights. Delete it, unless a copy of that model uses it."
+        for file in sorted(obsolete)
+    ]
 
 
 def _remove_after_failure(data: Path, kind: type[BaseException] | None, *_: object) -> None:
@@ -205,10 +241,3 @@ def _own_data_files(path: Path) -> set[Path]:
     if any(own_name.fullmatch(file.name) for file in path.parent.iterdir()):
         return {file for file in data_files_of(path) if own_name.fullmatch(file.name)}
     return set()
-
-
-def _data_in_use(folder: Path) -> set[Path]:
-    """A copy of a model, or an edit of its graph, still refers to the first one's data."""
-    models = [f for f in folder.glob("*.onnx*") if f.suffix != ".data" and f.is_file()]
-    graphs = [model for model in models if model.stat().st_size <= _LARGEST_GRAPH]
-    return {file for graph in graphs for file in data_files_of(graph)}

@@ -77,8 +77,8 @@ def _compare(session: Any, trial: Trial, tolerance: float | None) -> Comparison:
     remedy = (
         "Look for code that behaves differently while it is traced"
         if trial.is_example
-        else "Tracing keeps only the example's side of a branch on a size: export from an example "
-        "like the real inputs, with dynamic='batch' or dynamic=False"
+        else "Look for code that tracing fixes at the example's size, or pass dynamic='batch' or "
+        "dynamic=False"
     )
     try:
         results = session.run(None, {name: x.numpy() for name, x in trial.inputs.items()})

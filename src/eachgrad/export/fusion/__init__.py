@@ -27,7 +27,7 @@ def fuse(model: ir.Model) -> list[str]:
             match node.domain, node.op_type:
                 case "", "GroupNormalization":
                     replace_standard(node, model.opset_imports[""], facts, names)
-                case "com.microsoft", "GroupNorm":
+                case "com.microsoft", "GroupNorm" | "SkipGroupNorm":
                     replace_microsoft(node, facts, names)
                 case "", "InstanceNormalization" if found := match_instance_form(node, facts):
                     fuse_decomposed(found, facts, names)

@@ -4,6 +4,7 @@ Reshape keeps the order of elements. So if the second Reshape keeps the batch si
 divide its channels, then the whole is a GroupNorm of the input in that second shape.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,8 +40,8 @@ class Decomposed:
     closing: ir.Node  # the Reshape back
     groups: int
     epsilon: float
-    scale: Array  # applied between the two; flat
-    bias: Array
+    scale: Array | ir.Value  # applied between the two
+    bias: Array | ir.Value
     channels_last: bool = False
 
 
@@ -62,7 +63,7 @@ def fuse_decomposed(found: Decomposed, facts: Facts, names: Names) -> None:
     scale: Parameter = found.scale
     bias: Parameter = found.bias
     result, channels = restored, facts.size(restored, axis)
-    if (found.scale == 1).all() and not found.bias.any():
+    if _is_all(found.scale, 1) and _is_all(found.bias, 0):
         affine = _Affine(facts, restored, rank, axis)
         result, scale, bias, channels = affine.result, affine.scale, affine.bias, affine.channels
     if channels is None or channels % found.groups:
@@ -72,14 +73,16 @@ def fuse_decomposed(found: Decomposed, facts: Facts, names: Names) -> None:
     last = result.producer()
     assert last is not None
     splice = Splice(last, names, found.name)
+    while not facts.same_shape(x, restored) and (earlier := made_by(x, "Reshape")):
+        x = operand(earlier, 0)
     if not facts.same_shape(x, restored):
         allow_zero = attribute(found.closing, "allowzero", 0)
         x = splice.op("Reshape", grouped, operand(found.closing, 1), allowzero=allow_zero)
         x.type, x.shape = restored.type, restored.shape
     normalised = splice.marker(
         x if axis == 1 else splice.transpose(x, channels_first(rank)),
-        _per_channel(splice, "scale", 1.0 if scale is None else scale, channels, dtype),
-        _per_channel(splice, "bias", 0.0 if bias is None else bias, channels, dtype),
+        _per_channel(splice, facts, "scale", 1.0 if scale is None else scale, channels, dtype),
+        _per_channel(splice, facts, "bias", 0.0 if bias is None else bias, channels, dtype),
         groups=found.groups,
         epsilon=found.epsilon,
         dtype=dtype,
@@ -89,6 +92,10 @@ def fuse_decomposed(found: Decomposed, facts: Facts, names: Names) -> None:
         splice.replace(result, normalised)
     else:
         replace_channels_last(splice, result, normalised, rank)
+
+
+def _is_all(parameter: Array | ir.Value, number: int) -> bool:
+    return not isinstance(parameter, ir.Value) and bool((parameter == number).all())
 
 
 def replace_channels_last(splice: Splice, old: ir.Value, new: ir.Value, rank: int) -> None:
@@ -135,7 +142,7 @@ class _Affine:
             other = operand(node, 1 - index)
             array, length = self._facts.constant(other), self._length(other)
             # A computed factor, such as a conditioning vector, is no part of the layer.
-            stored = array is not None or (length != 1 and _is_stored(other))
+            stored = array is not None or (length != 1 and origin(other).is_initializer())
             if stored and length is not None and node is sole_user(self.result):
                 self.result = node.outputs[0]
                 self.channels = self.channels or (length if length > 1 else None)
@@ -159,17 +166,25 @@ class _Affine:
         return int(length) if length == 1 or self.channels in (None, length) else None
 
 
-def _is_stored(value: ir.Value) -> bool:
-    """Whether the value is a weight that a caller may override, in some shape."""
+def origin(value: ir.Value) -> ir.Value:
+    """The value of which this one is merely another shape or type."""
     while view := made_by(value, "Unsqueeze", "Reshape", "Identity", "Cast", "CastLike"):
         value = operand(view, 0)
-    return value.is_initializer()
+    return value
 
 
 def _per_channel(
-    splice: Splice, label: str, data: Array | ir.Value | float, channels: int, dtype: ir.DataType
+    splice: Splice,
+    facts: Facts,
+    label: str,
+    data: Array | ir.Value | float,
+    channels: int,
+    dtype: ir.DataType,
 ) -> ir.Value:
     if isinstance(data, ir.Value):
+        if (size := math.prod(facts.dims(data) or [channels])) != channels:  # One for each group.
+            column = splice.op("Reshape", data, splice.ints("column", [-1, 1]))
+            data = splice.op("Expand", column, splice.ints("times", [channels // int(size)]))
         return splice.op("Reshape", data, splice.ints("channels", [channels]))
     return splice.constant(label, np.repeat(data, channels // np.size(data)), dtype)
 

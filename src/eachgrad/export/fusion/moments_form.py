@@ -19,7 +19,7 @@ import sympy
 from eachgrad.export.editing import Array, attribute, is_op, operand, optional_operand
 from eachgrad.export.facts import Dims, Facts, fill_value
 from eachgrad.export.forms import MOMENTS
-from eachgrad.export.fusion.decomposed import Decomposed, NearMiss
+from eachgrad.export.fusion.decomposed import Decomposed, NearMiss, origin
 
 _ELEMENT, _MEAN = sympy.symbols("element mean", real=True)
 _VARIANCE = sympy.Symbol("variance", nonnegative=True)
@@ -112,7 +112,7 @@ class _Term:
 
 
 class _Reader:
-    """Turns values into formulas. A constant that varies with the channel becomes a symbol."""
+    """Turns values into formulas. What varies with the channel alone becomes a symbol."""
 
     def __init__(
         self, facts: Facts, grouped: ir.Value, dims: Dims, channel_axes: tuple[int, ...]
@@ -122,17 +122,22 @@ class _Reader:
         self._terms = {grouped: _Term(_ELEMENT, self._spanned(dims))}
         self._visits = 0
         self._parameters: dict[Any, Array] = {}
+        self._given: dict[Any, ir.Value] = {}
         self._epsilon: float | None = None
 
-    def solve(self, result: ir.Value) -> tuple[Array, Array, float]:
+    def solve(self, result: ir.Value) -> tuple[Array | ir.Value, Array | ir.Value, float]:
         formula = self._read(result).formula
         scale = sympy.expand(formula.diff(_ELEMENT) * _DEVIATION)
         bias = sympy.expand(formula - scale * (_ELEMENT - _MEAN) / _DEVIATION)
-        if self._epsilon is None or (scale.free_symbols | bias.free_symbols) - {*self._parameters}:
+        if self._epsilon is None:
             raise NearMiss(_OTHER_FORMULA)
         return self._evaluate(scale), self._evaluate(bias), self._epsilon
 
-    def _evaluate(self, formula: Any) -> Array:
+    def _evaluate(self, formula: Any) -> Array | ir.Value:
+        if formula in self._given:
+            return self._given[formula]
+        if formula.free_symbols - {*self._parameters}:
+            raise NearMiss(_OTHER_FORMULA)
         compute = sympy.lambdify([*self._parameters], formula, "numpy")
         return np.ravel(compute(*self._parameters.values())).astype(np.float64)
 
@@ -151,6 +156,10 @@ class _Reader:
         array, node = self._facts.constant(value), value.producer()
         if array is not None:
             return self._constant(array)
+        if origin(value).is_graph_input() and self._runs_along_channels(value):
+            symbol = sympy.Symbol(f"given{len(self._given)}", real=True)
+            self._given[symbol] = value
+            return _Term(symbol, self._spanned(self._facts.dims(value)))
         if node is None or node.domain != "":
             raise NearMiss(_OTHER_FORMULA)
         if node.op_type in _REDUCTIONS:
@@ -178,6 +187,12 @@ class _Reader:
             raise NearMiss("one of its operands has another shape than its input")
         return axes
 
+    def _runs_along_channels(self, value: ir.Value) -> bool:
+        """Whether it has one entry for each group, or for each channel."""
+        axes = self._spanned(self._facts.dims(value))
+        whole = (self._channel_axes[:1], self._channel_axes)
+        return any(axes == {axis for axis in some if self._dims[axis] != 1} for some in whole)
+
     def _constant(self, array: Array) -> _Term:
         axes = self._spanned(array.shape)
         if (array == array.flat[0]).all():
@@ -195,7 +210,11 @@ class _Reader:
             raise NearMiss("its mean and its variance are taken over different axes")
         formula = term.formula
         polynomial = formula.as_poly(_ELEMENT)
-        if polynomial is None or polynomial.degree() > 2 or formula.has(*self._parameters):
+        if (
+            polynomial is None
+            or polynomial.degree() > 2
+            or formula.has(*self._parameters, *self._given)
+        ):
             raise NearMiss(_OTHER_FORMULA)
         moments = (1, _MEAN, _VARIANCE + _MEAN**2)
         mean = sum(polynomial.nth(power) * moment for power, moment in enumerate(moments))

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from eachgrad.errors import InvalidArgument
 from eachgrad.export.editing import Names, Splice, attribute, operand, optional_operand
 from eachgrad.export.facts import Facts
-from eachgrad.export.forms import MICROSOFT, PER_CHANNEL_OPSET, PER_GROUP, STANDARD
+from eachgrad.export.forms import MICROSOFT, MICROSOFT_SKIP, PER_CHANNEL_OPSET, PER_GROUP, STANDARD
 from eachgrad.export.fusion.decomposed import channels_first, replace_channels_last
 
 
@@ -40,10 +40,17 @@ def replace_standard(node: ir.Node, opset: int, facts: Facts, names: Names) -> N
 
 
 def replace_microsoft(node: ir.Node, facts: Facts, names: Names) -> None:
-    """Mark a com.microsoft.GroupNorm: rank 4, channels last by default, with an optional SiLU."""
+    """Mark a com.microsoft.GroupNorm: rank 4, channels last by default, with an optional SiLU.
+
+    A SkipGroupNorm first adds a skip connection and a bias, and may also return that sum.
+    """
     x, splice, dtype = operand(node, 0), Splice(node, names), _dtype(node)
     groups, last = _groups(node, "groups"), attribute(node, "channels_last", 1)
     _check_sizes(node, groups, facts.size(x, -1 if last else 1), facts.size(operand(node, 1), 0))
+    if adds := node.op_type == "SkipGroupNorm":
+        x = _with_skip(node, facts, splice, last)
+        if len(node.outputs) > 1 and node.outputs[1].name:
+            splice.replace(node.outputs[1], x)
     scale, bias = (_retype(splice, facts, operand(node, i), dtype) for i in (1, 2))
     result = splice.marker(
         splice.transpose(x, channels_first(4)) if last else x,
@@ -52,7 +59,7 @@ def replace_microsoft(node: ir.Node, facts: Facts, names: Names) -> None:
         groups=groups,
         epsilon=attribute(node, "epsilon", 1e-5),
         dtype=dtype,
-        found=MICROSOFT,
+        found=MICROSOFT_SKIP if adds else MICROSOFT,
     )
     if attribute(node, "activation", 0):
         result = splice.op("Mul", result, splice.op("Sigmoid", result))
@@ -60,6 +67,28 @@ def replace_microsoft(node: ir.Node, facts: Facts, names: Names) -> None:
         replace_channels_last(splice, node.outputs[0], result, 4)
     else:
         splice.replace(node.outputs[0], result)
+
+
+def _with_skip(node: ir.Node, facts: Facts, splice: Splice, last: bool) -> ir.Value:
+    x, skip, bias = operand(node, 0), operand(node, 3), optional_operand(node, 4)
+    dims = facts.dims(skip)
+    if dims is not None and len(dims) == 2:  # [N, C]
+        skip = splice.op("Unsqueeze", skip, splice.ints("axes", [1, 2] if last else [2, 3]))
+    elif dims is None:
+        # Another of these operators may have made it, past which ONNX infers no shape.
+        padding = splice.op(
+            "Sub", splice.ints("rank", [4]), splice.op("Size", splice.op("Shape", skip))
+        )
+        ones = splice.op("Expand", splice.ints("one", [1]), padding)
+        cut = 1 if last else 2
+        parts = splice.op("Shape", skip, end=cut), ones, splice.op("Shape", skip, start=cut)
+        skip = splice.op("Reshape", skip, splice.op("Concat", *parts, axis=0))
+    if bias is not None:
+        along = bias if last else splice.op("Unsqueeze", bias, splice.ints("axes", [1, 2]))
+        skip = splice.op("Add", skip, along)
+    total = splice.op("Add", x, skip)
+    total.dtype, total.shape = _dtype(node), x.shape
+    return total
 
 
 def _groups(node: ir.Node, name: str) -> int:

@@ -1,11 +1,13 @@
 """Calling a model as ONNX does: named tensors in, named tensors out, and no state."""
 
+import copy
 import dataclasses
 import inspect
 import re
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +16,6 @@ from torch.utils import _pytree as pytree
 
 from eachgrad.errors import InvalidArgument
 from eachgrad.export.tracing.half import LARGEST, is_lost
-
-_HOLE = object()  # the place of a tensor among the arguments
 
 
 class FlatModel(nn.Module):
@@ -28,10 +28,10 @@ class FlatModel(nn.Module):
         super().__init__()
         self.model, self.training = model, False
         self._by_keyword = isinstance(example_inputs, Mapping)
-        arguments = _name_arguments(model, example_inputs)
-        paths, self._structure = pytree.tree_flatten_with_path(arguments)
-        self._constants = [_HOLE if isinstance(leaf, Tensor) else leaf for _, leaf in paths]
-        named = [(pytree.keystr(path), leaf) for path, leaf in paths if isinstance(leaf, Tensor)]
+        # In a closure, or torch.export would take its tensors for the model's constants.
+        self._filled = partial(_rebuilt, _name_arguments(model, example_inputs))
+        named: list[tuple[str, Tensor]] = []
+        self._filled(lambda *pair: named.append(pair))
         if not named:
             raise InvalidArgument(
                 "example_inputs holds no tensor. Give a tensor, a tuple of the model's positional "
@@ -39,15 +39,11 @@ class FlatModel(nn.Module):
             )
         self.input_names = _distinct([name for name, _ in named], taken=())
         self.example = [leaf for _, leaf in named]
-        # Arguments that torch cannot take apart, such as dataclasses, with tensors inside.
-        opaque = [pytree.keystr(path) for path, leaf in paths if _hides_tensors(leaf)]
-        self.opaque_names = _distinct(opaque, taken=())
 
     def run(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         """The model's output tensors, under names that no input has."""
         given = iter(tensors)
-        leaves = [next(given) if leaf is _HOLE else leaf for leaf in self._constants]
-        arguments = pytree.tree_unflatten(leaves, self._structure)
+        arguments = self._filled(lambda *_: next(given))
         result = self.model(**arguments) if self._by_keyword else self.model(*arguments.values())
         outputs = list(_tensors(result, ""))
         if not outputs:
@@ -89,8 +85,44 @@ def _tensors(result: Any, path: str) -> Iterator[tuple[str, Tensor]]:
         yield from _tensors(item, f"{path}_{key}")
 
 
-def _hides_tensors(leaf: Any) -> bool:
-    return not isinstance(leaf, Tensor | type) and any(_tensors(leaf, ""))
+def _rebuilt(
+    tree: Any, change: Callable[[str, Tensor], Any], path: str = "", above: tuple[int, ...] = ()
+) -> Any:
+    """A copy with other tensors. Objects that torch cannot take apart are copied by attribute."""
+
+    def leaf(keys: Any, value: Any) -> Any:
+        name = path + pytree.keystr(keys)
+        if isinstance(value, Tensor):
+            return change(name, value)
+        if id(value) in above or not _holds_tensors(value, set()):
+            return value
+        twin = copy.copy(value)
+        for key, part in _parts(value).items():
+            new = _rebuilt(part, change, f"{name}_{key}", (*above, id(value)))
+            if isinstance(value, dict) and key in value:
+                twin[key] = new
+            else:
+                object.__setattr__(twin, key, new)
+        return twin
+
+    return pytree.tree_map_with_path(leaf, tree)
+
+
+def _parts(value: Any) -> dict[Any, Any]:
+    if isinstance(value, dict):
+        return dict(value)
+    if callable(value) or inspect.ismodule(value):
+        return {}  # A layer's weights are constants.
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return dict(getattr(value, "__dict__", {}))
+
+
+def _holds_tensors(value: Any, seen: set[int]) -> bool:
+    if isinstance(value, Tensor) or id(value) in seen:
+        return isinstance(value, Tensor)
+    seen.add(id(value))
+    return any(_holds_tensors(part, seen) for part in pytree.tree_leaves(_parts(value)))
 
 
 def _distinct(paths: Sequence[str], taken: Sequence[str]) -> list[str]:
@@ -123,7 +155,7 @@ def standing_in(model: nn.Module, dtype: torch.dtype | None) -> Iterator[None]:
     modes = {m: m.training for m in model.modules() if isinstance(m, torch.jit.ScriptModule)}
     copies: dict[int, Tensor] = {}  # Tied tensors stay tied.
 
-    def copy(name: str, value: Any) -> Any:
+    def copied(name: str, value: Any) -> Any:
         if isinstance(value, Tensor) and id(value) not in copies:
             copies[id(value)] = _copy(name, value, dtype)
         return copies[id(value)] if isinstance(value, Tensor) else value
@@ -131,9 +163,9 @@ def standing_in(model: nn.Module, dtype: torch.dtype | None) -> Iterator[None]:
     try:
         for prefix, module in model.named_modules():
             state, dot = vars(module), "." if prefix else ""
-            state.update({key: copy(prefix + dot + key, value) for key, value in state.items()})
+            state.update({key: copied(prefix + dot + key, value) for key, value in state.items()})
             for kind in ("_parameters", "_buffers"):
-                state[kind] = {k: copy(prefix + dot + k, v) for k, v in state[kind].items()}
+                state[kind] = {k: copied(prefix + dot + k, v) for k, v in state[kind].items()}
             if isinstance(module, nn.RNNBase):
                 module._init_flat_weights()
         with torch.random.fork_rng(devices=[]), torch.no_grad():

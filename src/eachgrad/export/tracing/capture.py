@@ -3,16 +3,17 @@
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, fx, nn
-from torch.export import Dim, ExportedProgram, _patches
+from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shape_config
 
 from eachgrad.errors import EachgradError
 from eachgrad.export.storage import summary
+from eachgrad.export.tracing.branches import Decisions
 from eachgrad.export.tracing.calling import FlatModel
 from eachgrad.export.tracing.sizes import Axes, Sizes, traced_sizes, without_ones
 
@@ -22,6 +23,9 @@ class Capture:
     program: ExportedProgram
     sizes: Sizes
     fixed: list[tuple[int, int]]  # (input, axis): asked to be dynamic, but fixed by the model
+    inputs: Sequence[Tensor]
+    axes: Axes
+    decisions: Decisions
 
 
 def capture(model: FlatModel, example: Sequence[Tensor], axes: Axes) -> Capture:
@@ -40,7 +44,7 @@ def capture(model: FlatModel, example: Sequence[Tensor], axes: Axes) -> Capture:
         {a: name for a, name in given.items() if (i, a) not in ones} for i, given in enumerate(axes)
     ]
     result = capture(model, example, rest)
-    return Capture(result.program, result.sizes, sorted(ones + result.fixed))
+    return replace(result, fixed=sorted(ones + result.fixed))
 
 
 @contextmanager
@@ -57,8 +61,14 @@ def tracing_mode() -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(shape_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
-        stack.enter_context(_patches.register_lstm_while_loop_decomposition())
-        stack.enter_context(_patches.register_gru_while_loop_decomposition())
+        with suppress(ImportError):  # Older releases lack these, and fix that length.
+            from torch.export._patches import (
+                register_gru_while_loop_decomposition,
+                register_lstm_while_loop_decomposition,
+            )
+
+            stack.enter_context(register_lstm_while_loop_decomposition())
+            stack.enter_context(register_gru_while_loop_decomposition())
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*(LeafSpec|_flat_weights|_check_is_size)")
         logger.addFilter(is_relevant)
@@ -74,11 +84,19 @@ def _runs(model: FlatModel, inputs: Sequence[Tensor]) -> bool:
     return True
 
 
-def _capture(model: FlatModel, inputs: Sequence[Tensor], axes: Axes) -> Capture:
+def traced(
+    model: FlatModel, inputs: Sequence[Tensor], axes: Axes, decisions: Decisions
+) -> ExportedProgram:
     shapes = [dict.fromkeys(open_axes, Dim.AUTO) for open_axes in axes]
     copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
+    with model.register_forward_pre_hook(lambda _, args: decisions.watch(*args)):
+        return torch.export.export(model, (copies,), dynamic_shapes=(shapes,))
+
+
+def _capture(model: FlatModel, inputs: Sequence[Tensor], axes: Axes) -> Capture:
+    decisions = Decisions()
     try:
-        program = torch.export.export(model, (copies,), dynamic_shapes=(shapes,))
+        program = traced(model, inputs, axes, decisions)
     except Exception as error:
         raise EachgradError(
             f"torch.export cannot capture {type(model.model).__name__}: {summary(error)}. "
@@ -89,7 +107,7 @@ def _capture(model: FlatModel, inputs: Sequence[Tensor], axes: Axes) -> Capture:
         (i, a) for i, open_axes in enumerate(axes) for a in open_axes if type(sizes[i][a]) is int
     ]
     _refuse_groups_by_batch(program, [sizes[index][0] for index, axis in fixed if axis == 0])
-    return Capture(program, sizes, fixed)
+    return Capture(program, sizes, fixed, inputs, axes, decisions)
 
 
 def _remedy(model: nn.Module) -> str:

@@ -15,6 +15,7 @@ from eachgrad.errors import InvalidArgument
 Dynamic = bool | Literal["batch"] | Mapping[str, Sequence[int] | Mapping[int, str]]
 Axes = list[dict[int, str]]  # for each input, the dynamic axes and their names
 Sizes = list[list[Any]]  # for each input and axis, an integer or a SymPy formula
+Shapes = tuple[tuple[int, ...], ...]  # one for each input
 
 _AXIS_NAMES = {
     2: ("batch", "length"),
@@ -76,7 +77,7 @@ def without_ones(tensors: Sequence[Tensor], axes: Axes) -> list[Tensor]:
         [2 if size == 1 and axis in open_axes else size for axis, size in enumerate(tensor.shape)]
         for tensor, open_axes in zip(tensors, axes, strict=True)
     ]
-    return _resized(tensors, shapes)
+    return resized(tensors, shapes)
 
 
 def traced_sizes(program: ExportedProgram) -> Sizes:
@@ -105,6 +106,8 @@ def name_sizes(model: ir.Model, axes: Axes) -> None:
     def rename(size: int | ir.SymbolicDim) -> int | str | None:
         if isinstance(size, int) or size.value is None:
             return size if isinstance(size, int) else None
+        if size.value.isdecimal():  # Fixed during the trace. As a name, no runtime would check it.
+            return int(size.value)
         return re.sub(r"\bs\d+\b", lambda match: names.get(match[0], match[0]), size.value)
 
     for graph in model.graphs():
@@ -118,29 +121,39 @@ def other_inputs(tensors: Sequence[Tensor], sizes: Sizes) -> Iterator[list[Tenso
 
     Lengths double or halve, so that they stay as divisible as they were.
     """
-    example = {
-        size: tensor.shape[axis]
-        for tensor, formulas in zip(tensors, sizes, strict=True)
-        for axis, size in enumerate(formulas)
-        if not isinstance(size, int) and size.is_Symbol
-    }
+    example = _symbols(tensors, sizes)
     leading = [formulas[0] for formulas in sizes if formulas and formulas[0] in example]
     batch = example[leading[0]] if leading else None
     batches = {symbol for symbol in leading if example[symbol] == batch}
-    tried = [[list(tensor.shape) for tensor in tensors]]
+    tried = [tuple(tuple(tensor.shape) for tensor in tensors)]
     for other_batch in (2 if batch == 3 else 3, batch):
         for factor in (Fraction(2), Fraction(1, 2), Fraction(1)):
             chosen = {
                 symbol: other_batch if symbol in batches else max(1, int(size * factor))
                 for symbol, size in example.items()
             }
-            shapes = [
-                [_evaluate(size, chosen, own) for size, own in zip(f, t.shape, strict=True)]
-                for t, f in zip(tensors, sizes, strict=True)
-            ]
-            if shapes not in tried:
+            if (shapes := shapes_with(tensors, sizes, chosen)) not in tried:
                 tried.append(shapes)
-                yield _resized(tensors, shapes)
+                yield resized(tensors, shapes)
+
+
+def _symbols(tensors: Sequence[Tensor], sizes: Sizes) -> dict[Any, int]:
+    return {
+        size: tensor.shape[axis]
+        for tensor, formulas in zip(tensors, sizes, strict=True)
+        for axis, size in enumerate(formulas)
+        if not isinstance(size, int) and size.is_Symbol
+    }
+
+
+def shapes_with(tensors: Sequence[Tensor], sizes: Sizes, chosen: Mapping[Any, Any]) -> Shapes:
+    """The shapes, with other values for some of the symbols."""
+    values = _symbols(tensors, sizes)
+    values |= {symbol: value for symbol, value in chosen.items() if symbol in values}
+    return tuple(
+        tuple(_evaluate(size, values, own) for size, own in zip(f, t.shape, strict=True))
+        for t, f in zip(tensors, sizes, strict=True)
+    )
 
 
 def _evaluate(size: Any, chosen: Mapping[Any, Any], own: int) -> int:
@@ -148,7 +161,7 @@ def _evaluate(size: Any, chosen: Mapping[Any, Any], own: int) -> int:
     return max(1, int(value)) if isinstance(value, int) or value.is_number else own
 
 
-def _resized(tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+def resized(tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     """Fill new shapes with the example's own entries, so that indices and masks stay valid."""
     generator, results = torch.Generator().manual_seed(0), []
     for tensor, shape in zip(tensors, shapes, strict=True):
