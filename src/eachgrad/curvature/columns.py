@@ -45,7 +45,7 @@ class Signs:
         """``count`` tensors like ``like``, stacked a few at a time."""
         generator = torch.Generator(like.device).manual_seed(self._seed)
         signs_of_bytes = _signs_of_bytes().to(like)
-        for run in chunks(count, like.numel()):
+        for run in chunks(count, like.numel(), like.device):
             size = (run.stop - run.start) * like.numel()
             words = like.new_empty(-(-size // 64), dtype=torch.int64)
             words.random_(-(2**63), None, generator=generator)  # Each bit is a sign.
@@ -109,12 +109,12 @@ class Columns:
         return self._point.from_rows(total)
 
     def _mixed(self, factors: Tensor, used: list[int]) -> Iterator[Tensor]:
-        for run in chunks(len(used), self.like.numel()):
+        for run in chunks(len(used), self.like.numel(), self.like.device):
             rows = factors.new_zeros(run.stop - run.start, self._point.count, self._point.width)
             rows[:, :, used] = factors[:, :, run].movedim(2, 0)
             yield self._slim.times(self._point.from_rows_of_each(rows).view(-1, *self.like.shape))
 
     def _picked(self, root: Root, indices: list[int]) -> Iterator[Tensor]:
-        for run in chunks(len(indices), self.like.numel()):
+        for run in chunks(len(indices), self.like.numel(), self.like.device):
             units = torch.stack([self._point.unit(index, self.like) for index in indices[run]])
             yield root.times(units.view(-1, *self.like.shape))

@@ -10,6 +10,7 @@ from torch import Tensor
 from eachgrad.curvature.blocks import Block
 from eachgrad.curvature.columns import Columns, check_count
 from eachgrad.curvature.criteria import Criterion, loss_root
+from eachgrad.curvature.half import magnitude
 from eachgrad.curvature.jacobian import Jacobian, Pieces
 from eachgrad.curvature.kronecker import APPROXIMATIONS, FULL_UP_TO, BlockSums
 from eachgrad.curvature.matrix import SymmetricMatrix
@@ -29,7 +30,7 @@ class GGN(SymmetricMatrix):
     """
 
     def __init__(self, jacobian: Jacobian, columns: Columns, progress: bool = False) -> None:
-        super().__init__(jacobian.parameters, jacobian.device)
+        super().__init__(jacobian.parameters, jacobian.plan.graph, jacobian.device)
         self._jacobian, self._columns, self._progress = jacobian, columns, progress
 
     def diagonal(self, per_sample: bool = False) -> dict[str, Tensor]:
@@ -86,7 +87,11 @@ class GGN(SymmetricMatrix):
     def _product(self, directions: Sequence[Tensor]) -> Sequence[Tensor]:
         jacobian = self._jacobian
         if jacobian.forward is not None:
-            return jacobian.backward(self._columns.outer_times(jacobian.forward(directions)))
+            cotangent = self._columns.outer_times(jacobian.forward(directions))
+            if not self._is_half:
+                return jacobian.backward(cotangent)
+            size = magnitude([cotangent])  # The engine adds up in float32, as autograd does not.
+            return [grad * size for grad in jacobian.per_sample(cotangent / size).sum().values()]
         # Without J v, go column by column: G v = Σ g ⟨g, v⟩.
         by_name = dict(zip(self._parameters, directions, strict=True))
         totals = [torch.zeros_like(direction) for direction in directions]

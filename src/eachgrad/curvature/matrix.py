@@ -7,16 +7,21 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from eachgrad.curvature.half import has_float16, magnitude
 from eachgrad.extras import needs_extra
 from eachgrad.gradients import arguments
 from eachgrad.gradients.result import exact_arithmetic
+from eachgrad.graph.walk import Graph
 from eachgrad.precision import wide_dtype
 
 
 class SymmetricMatrix(ABC):
     """A P × P matrix over the trainable parameters, which is never written out."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], device: torch.device) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], graph: Graph, device: torch.device
+    ) -> None:
+        self._is_half = has_float16(graph)
         self._parameters = dict(parameters)
         self._device = device
         self._sizes = [parameter.numel() for parameter in parameters.values()]
@@ -70,6 +75,10 @@ class SymmetricMatrix(ABC):
             directions = [
                 part.detach().to(p.device, wide_dtype(p.dtype)).view_as(p) for part, p in pairs
             ]
+            size = magnitude(directions) if self._is_half else None
+            if size is not None:
+                directions = [direction / size.to(direction) for direction in directions]
             # Autograd may hand one tensor to two parameters, or an expanded one.
             products = zip(self._product(directions), directions, strict=True)
-            return [like.new_empty(like.shape).copy_(product) for product, like in products]
+            results = [like.new_empty(like.shape).copy_(product) for product, like in products]
+            return results if size is None else [result.mul_(size.to(result)) for result in results]

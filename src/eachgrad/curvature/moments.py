@@ -45,7 +45,7 @@ def by_unfolding(images: Tensor, positions: Sequence[int], geometry: Geometry) -
 
 def _unfolded(images: Tensor, positions: Sequence[int], geometry: Geometry) -> Iterator[Tensor]:
     values_each = geometry.groups * geometry.patch_size * prod(positions)
-    for run in chunks(len(images), values_each):
+    for run in chunks(len(images), values_each, images.device):
         yield patches(images[run], (0, 0, *positions), geometry)
 
 

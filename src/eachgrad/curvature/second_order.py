@@ -11,6 +11,7 @@ from torch import Tensor
 
 from eachgrad.curvature.columns import Signs, check_count
 from eachgrad.curvature.cuts import find_cuts
+from eachgrad.curvature.half import loss_scale
 from eachgrad.curvature.jacobian import Jacobian
 from eachgrad.curvature.matrix import SymmetricMatrix
 from eachgrad.curvature.memory import zeros_for
@@ -46,15 +47,16 @@ class Hessian(SymmetricMatrix):
         progress: bool = False,
     ) -> None:
         """For ``⟨weights, loss⟩``. The point ``samples``, at or below it, says who is who."""
-        super().__init__(parameters, weights.device)
         self._loss, self._samples, self._progress = loss, samples, progress
-        self._weights = weights.detach().clone().requires_grad_()
         self._targets = {name: nodes.edge_of(tensor) for name, tensor in parameters.items()}
         self._graph = Graph(loss, self._targets.values())
+        super().__init__(parameters, self._graph, weights.device)
         check_twice_differentiable(self._graph)
         with exact_arithmetic(self._device):
             jacobian = Jacobian(samples, parameters)
             jacobian.check_hooks()
+            self._scale = loss_scale(self._graph, weights, list(self._targets.values()))
+            self._weights = (weights * self._scale).requires_grad_()
         self._layouts = jacobian.plan.ownership.layouts
 
     def diagonal(self, per_sample: bool = False) -> dict[str, Tensor]:
@@ -106,7 +108,11 @@ class Hessian(SymmetricMatrix):
         return recorded_backward(self._graph, self._weights, list(self._targets.values()))
 
     def _product(self, directions: Sequence[Tensor]) -> Sequence[Tensor]:
-        return differentiated(self._grads, directions, list(self._targets.values()))
+        products = differentiated(self._grads, directions, list(self._targets.values()))
+        return list(map(self._unscaled, products))
+
+    def _unscaled(self, values: Tensor) -> Tensor:
+        return values if self._scale == 1 else widened(values) / self._scale
 
     def _gradient_at(self, edge: Edge) -> Tensor:
         return recorded_backward(Graph(self._loss, [edge]), self._weights, [edge])[0]
@@ -114,7 +120,7 @@ class Hessian(SymmetricMatrix):
     def _product_at(self, edge: Edge) -> Callable[[Tensor], Tensor]:
         """The product with the Hessian by the values at ``edge``."""
         grad = self._gradient_at(edge)
-        return lambda vector: differentiated([grad], [vector], [edge])[0]
+        return lambda vector: self._unscaled(differentiated([grad], [vector], [edge])[0])
 
     def _routes(self, passes_per_coordinate: int) -> tuple[dict[Point, list[str]], list[str]]:
         """The parameters by their cheapest cut, and those that go one coordinate at a time."""
@@ -167,12 +173,12 @@ class Hessian(SymmetricMatrix):
     def _by_coordinates(self, name: str, grad: Tensor, total: Tensor) -> None:
         """One product per value of the parameter, several at a time in a small graph."""
         size, flat = total.numel(), total.view(-1)
-        runs = list(chunks(size, sum(map(prod, self._graph.shapes.values()))))
+        runs = list(chunks(size, sum(map(prod, self._graph.shapes.values())), grad.device))
         for run in shown(runs, len(runs), name, self._progress):
             units = grad.new_zeros(run.stop - run.start, size)
             units.diagonal(run.start).fill_(1)
             (rows,) = differentiated([grad], [units], [self._targets[name]], batched=True)
-            flat[run] = rows.reshape(units.shape).diagonal(run.start)
+            flat[run] = self._unscaled(rows.reshape(units.shape).diagonal(run.start))
 
 
 def _is_real(edge: Edge) -> bool:

@@ -37,7 +37,8 @@ class Stack:
 
     def folded(self) -> Iterator[Form]:
         """A few columns at a time, as forms that have one column's samples after another's."""
-        return map(self._folded, chunks(len(self), sum(map(Tensor.numel, self.first.tensors()))))
+        values = sum(map(Tensor.numel, self.first.tensors()))
+        return map(self._folded, chunks(len(self), values, self.first.device))
 
     def folded_gradients(self) -> Form:
         """All columns folded so, for a reader of the gradients alone: the rest is not copied."""
@@ -71,7 +72,7 @@ class Stack:
         """Columns, samples, and their gradients as [columns, samples, *shape]."""
         count, shape = self.first.count, self.first.shape
         values = count * prod(shape) + sum(map(Tensor.numel, self.first.tensors()))
-        for columns in chunks(len(self), values):
+        for columns in chunks(len(self), values, self.first.device):
             form = self._folded(columns)
             if form.count > count:
                 yield columns, slice(None), form.dense().unflatten(0, (-1, count))

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from eachgrad.curvature.half import has_float16
 from eachgrad.curvature.pullback import for_each_row
 from eachgrad.curvature.stacks import Stack
 from eachgrad.forms import Form, base
@@ -16,6 +17,7 @@ from eachgrad.gradients.plan import Plan
 from eachgrad.graph import hooks, nodes
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.passes import visit_gradients
+from eachgrad.kernels.devices import chunk_values
 
 Gradients: TypeAlias = Mapping[Edge, Tensor]
 
@@ -28,12 +30,14 @@ def columns_per_pass(plan: Plan) -> int:
     if (
         plan.pulled  # The generic path forms dense gradients, which leave nothing to share.
         or not plan.sites
+        or any("Rnn" in nodes.operation(node) for node in plan.sites)  # vmap would loop, and warn.
         or any(layout.owners is not None for layout in layouts.values())
-        or any(nodes.metadata(edge).dtype == torch.float16 for edge in layouts)  # See `Pass`.
+        or has_float16(graph)  # Each column needs a scale of its own.
         or any(nodes.is_custom(node) or _is_checkpointed(node) for node in graph.order)
     ):
         return 1
-    return max(base.CHUNK_VALUES // sum(prod(graph.shapes[edge]) for edge in layouts), 1)
+    room = chunk_values(base.CHUNK_VALUES, plan.root.device)
+    return max(room // sum(prod(graph.shapes[edge]) for edge in layouts), 1)
 
 
 def stacks_of(plan: Plan, cotangents: Tensor) -> dict[str, Stack] | None:

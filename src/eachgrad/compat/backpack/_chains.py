@@ -92,7 +92,7 @@ class Link:
     def _pulled(self, rows: Tensor, sample: Tensor) -> Tensor:
         """``rows @ J`` for one sample, from a batch of its copies."""
         parts: list[Tensor] = []
-        for run in chunks(len(rows), sample.numel() + rows.shape[1]):
+        for run in chunks(len(rows), sample.numel() + rows.shape[1], rows.device):
             with torch.enable_grad():
                 copies = sample.expand(run.stop - run.start, *sample.shape).clone().requires_grad_()
                 output = rerun(self.call, copies)

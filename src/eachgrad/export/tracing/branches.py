@@ -43,7 +43,9 @@ class Decisions:
 
     def watch(self, inputs: Sequence[Tensor]) -> None:
         """Listen to the shape environment of these fake inputs, which is the trace's own."""
-        sizes = {(i, a): s for i, x in enumerate(inputs) for a, s in enumerate(x.shape)}
+        sizes: dict[tuple[int, int], Any] = {
+            (i, a): s for i, x in enumerate(inputs) for a, s in enumerate(x.shape)
+        }
         symbolic = {at: size.node for at, size in sizes.items() if isinstance(size, torch.SymInt)}
         self.axes |= {node._expr: at for at, node in symbolic.items()}
         for environment in {node.shape_env for node in symbolic.values()}:

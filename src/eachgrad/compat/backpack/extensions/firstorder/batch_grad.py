@@ -24,8 +24,8 @@ class BatchGrad(FromGradients):
         # One parameter at a time, because a hook may free each before the next is made.
         for name, form in gradients(backward).items():
             rows = form.count if self._subsampling is None else len(self._subsampling)
-            size, device = rows * prod(form.shape) * form.dtype.itemsize, form.tensors()[0].device
-            check_room(size, device, f"grad_batch of {name}", "Use subsampling.")
+            size = rows * prod(form.shape) * form.dtype.itemsize
+            check_room(size, form.device, f"grad_batch of {name}", "Use subsampling.")
         return super()._compute(backward)
 
     def _quantity(self, form: Form) -> Tensor:
