@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -q
 
-.PHONY: test pytest sweep lint docs demo bench test-torch check-install
+.PHONY: test pytest sweep lint docs demo bench gpu test-torch check-install
 
 test: lint docs pytest
 
@@ -19,7 +19,8 @@ lint: $(VENV)/dev
 	$(BIN)/lint-imports
 
 sweep: $(VENV)/dev
-	$(PYTEST) tests/graph/sweep_operators.py tests/privacy/sweep_marks.py
+	$(PYTEST) tests/graph/sweep_operators.py tests/privacy/sweep_marks.py \
+		tests/device/sweep_compilation.py
 
 docs: $(VENV)/dev
 	$(BIN)/mkdocs build --strict
@@ -34,7 +35,10 @@ bench: $(VENV)/dev
 		$(BIN)/python -m benchmarks.$$(basename $$file .py); \
 	done
 
-TORCH ?= 2.14.1
+gpu: $(VENV)/dev
+	PYTHON=$(BIN)/python .ci/gpu
+
+TORCH ?= 2.16.0
 test-torch:
 	mkdir -p .venv-$(TORCH)
 	test -f .venv-$(TORCH)/torch.txt || echo torch==$(TORCH) > .venv-$(TORCH)/torch.txt

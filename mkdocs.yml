@@ -14,6 +14,7 @@ nav:
   - Coming from Opacus: opacus.md
   - Coming from BackPACK: backpack.md
   - Performance: performance.md
+  - On a GPU: gpu.md
   - Rules: rules.md
   - Architecture: architecture.md
   - API reference: api.md

@@ -137,7 +137,8 @@ def unet3d(batch: int, size: int, **widths: tuple[int, ...]) -> Workload:
     def losses(logits: Tensor, masks: Tensor) -> Tensor:
         return mask_losses(logits.flatten(3), masks.flatten(3))
 
-    net = BasicUNet(3, 1, 1, norm=("group", {"num_groups": 8}), **widths)
+    activation = "LeakyReLU", {"negative_slope": 0.1}  # Opacus refuses the default, in place.
+    net = BasicUNet(3, 1, 1, act=activation, norm=("group", {"num_groups": 8}), **widths)
     volumes = torch.randn(batch, 1, size, size, size)
     return Workload(net, volumes, (torch.rand_like(volumes) > 0.5).float(), losses)
 
@@ -158,7 +159,9 @@ GPU_WORKLOADS = {
     "vit_bf16": Entry(partial(vit, 128, 224), partial(vit, 2, 32, 64, 1), 1.15),
     "resnet50_bf16": Entry(partial(resnet50, 128, 224), partial(resnet50, 2, 32, (1, 1)), 1.25),
     "llama_lora_bf16": Entry(partial(llama_lora, 8, 1024), partial(llama_lora, 2, 8, 1, 1), 1.15),
-    "unet3d_bf16": Entry(partial(unet3d, 4, 96), partial(unet3d, 2, 32, features=(8,) * 6), 1.25),
+    "unet3d_bf16": Entry(
+        partial(unet3d, 4, 96), partial(unet3d, 2, 16, features=(8, 8, 8, 8, 16, 8)), 1.25
+    ),
     "unet": Entry(partial(unet, 32, 256), partial(unet, 2, 16), 1.25),
     "gpt2_untied_bf16": Entry(
         partial(gpt2, 16, 1024, False), partial(_SMALL_GPT2, 2, 64, False), 1.15

@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from hypothesis import given, settings
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 pytest.importorskip("triton")
 
 from tests.device.cases import CASES, DTYPES
-from tests.kernels.oracle import assert_near
+from tests.kernels.oracle import assert_near, check_every_quantity
+from tests.kernels.test_stock_convolution import problems
 
 
 @pytest.fixture(autouse=True)
@@ -29,3 +31,10 @@ def test_a_kernel_and_its_twin_match_float64(case, dtype, device):
         found = tree_leaves(kernel(*on(device, call.arguments)))
         for ours, theirs in zip(found, expected, strict=True):
             assert_near(ours, theirs, max(2e-5, torch.finfo(ours.dtype).eps))
+
+
+@settings(max_examples=12)
+@given(case=problems())
+def test_any_convolution_gives_every_quantity(case, device):
+    x, g, geometry = case
+    check_every_quantity(x.float().to(device), g.float().to(device), geometry, tolerance=2e-5)

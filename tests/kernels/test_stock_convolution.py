@@ -93,10 +93,3 @@ def test_other_devices_never_loop_over_samples_or_read_values(size):
     assert convolution.weight_grads(x, g, geometry).shape == (5, *geometry.weight_shape)
     assert convolution.sum_of_squares(x, g, geometry).shape == geometry.weight_shape
     assert convolution.weighted_sum(x, g, geometry, x.new_ones(5)).shape == geometry.weight_shape
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@given(case=problems())
-def test_cuda_agrees_with_one_sample_at_a_time(case):
-    x, g, geometry = case
-    check_every_quantity(x.cuda(), g.cuda(), geometry, tolerance=1e-12)

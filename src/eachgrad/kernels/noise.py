@@ -53,7 +53,7 @@ def random_masks(likes: Sequence[Tensor], dropped: float, stream: KeyStream) -> 
             for mask in own:
                 flags = stream.words(mask.numel()) >= np.uint32(least)
                 mask.view(-1).copy_(torch.from_numpy(flags))
-        elif cuda.suits(own[0].new_empty(1, dtype=torch.float32)):
+        elif cuda.suits(*own):
             from eachgrad.kernels.cuda import noise as tuned
 
             tuned.fill_masks(own, _key(stream), least)

@@ -9,6 +9,7 @@ from functools import lru_cache
 
 _PER_BYTE = {2: 100, 4: 10, 8: 8}  # Multiplications that take as long as moving one byte.
 _GRAM_BYTES = 16  # Two float32 matrices, written and then read.
+_SQUARING = 32  # Multiplications on tensor cores that take as long as squaring one value.
 
 
 class Route(Enum):
@@ -31,6 +32,6 @@ def cheapest(
     beyond_one_product = {
         Route.WRITTEN: per_byte * 3 * size * itemsize,
         Route.GRAM: positions * factors + per_byte * moved,
-        Route.TWICE: positions * size + per_byte * held * itemsize,
+        Route.TWICE: (positions + _SQUARING) * size + per_byte * held * itemsize,
     }
     return min(beyond_one_product, key=beyond_one_product.__getitem__)

@@ -36,9 +36,9 @@ class Answer:
 
     def __init__(self, flag: Tensor) -> None:
         self.is_at_hand = is_host(flag.device)
+        self._flag = flag.to("cpu", non_blocking=flag.is_cuda or flag.is_meta or flag.is_mps)
         self._arrival = None
-        self._flag = flag.to("cpu", non_blocking=True)
-        if not (flag.is_cpu or flag.is_meta):
+        if flag.is_cuda or flag.is_mps:
             self._arrival = torch.accelerator.current_stream(flag.device).record_event()
 
     def __bool__(self) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 from eachgrad.kernels.devices import is_cuda
 from eachgrad.kernels.switch import can_tune
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.bool)
 _MODULES = ("convolution", "dense", "gram", "group_norm", "noise", "normalisation")
 
 

@@ -151,7 +151,9 @@ def _squared_norms(grads: Sequence[Tensor], keeps: Sequence[Tensor | None]) -> l
 def _weighted_sums(grads: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
     grads = list(map(_without_gaps, grads))
     sums = [_like_a_sample(part, torch.float32) for part in grads]
-    table, blocks = _table(grads, [w.contiguous() for w in weights], sums, _SUMMED_BLOCK.value)
+    table, blocks = _table(
+        grads, [w.to(sums[0]).contiguous() for w in weights], sums, _SUMMED_BLOCK.value
+    )
     first = grads[0]
     launch(_weigh, blocks, first.device, table, len(grads), len(first), _DTYPES[first.dtype])
     return sums

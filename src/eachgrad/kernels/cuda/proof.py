@@ -128,7 +128,8 @@ class Proven(Generic[Arguments, Result]):
 
     def _key(self, *arguments: Any) -> tuple[torch.device, Hashable]:
         first = arguments[0] if isinstance(arguments[0], Tensor) else arguments[0][0]
-        return first.device, _class_of(self._example(*arguments))
+        precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+        return first.device, (precision, _class_of(self._example(*arguments)))
 
     def _prove(self, key: tuple[torch.device, Hashable], outlines: Any) -> None:
         device = key[0]
