@@ -49,7 +49,7 @@ check-install:
 
 $(VENV)/torch: $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) --requirement $(CONSTRAINTS)
+	$(INSTALL) torch
 	touch $@
 
 $(VENV)/examples: $(VENV)/torch pyproject.toml
