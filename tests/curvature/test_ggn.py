@@ -98,7 +98,12 @@ class HalfHidden(Once):
 def test_a_backward_that_autograd_cannot_differentiate(function):
     model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)).double()
     hidden = model[0](torch.randn(4, 3).double())
-    check(model[1](hidden + function.apply(hidden).tanh()), torch.randn(4, 2), F.mse_loss, model)
+    check(
+        model[1](hidden + function.apply(hidden).tanh()),
+        torch.randn(4, 2).double(),
+        F.mse_loss,
+        model,
+    )
 
 
 @pytest.mark.parametrize(
