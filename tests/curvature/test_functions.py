@@ -56,6 +56,13 @@ def into_a_buffer(ctx, x, data):
     return x.sin() * data
 
 
+def in_place(ctx, x, data):
+    slope = torch.zeros_like(data)
+    ctx.save_for_backward(slope)
+    slope.view(-1).copy_(x.flatten()).cos_().mul_(data.flatten())
+    return x.sin() * data
+
+
 def a_view(ctx, x, data):
     ctx.save_for_backward(x.view_as(x), data)
     return x.sin() * data
@@ -126,6 +133,7 @@ HIDING = {
     "on ctx": sine(on_ctx, from_ctx),
     "saved in place of the data": sine(saved_in_place_of_the_data, from_saved),
     "into a buffer": sine(into_a_buffer, from_saved),
+    "in place": sine(in_place, from_saved),
     "a view": sine(a_view),
     "an array": sine(as_an_array, from_ctx),
     "numbers": sine(as_numbers, from_ctx),

@@ -77,13 +77,13 @@ class Columns:
         return self._point.width, self._picked(self._root, list(range(self._point.width)))
 
     def fewest(self) -> tuple[int, Iterator[Tensor]]:
-        """The same for another root of the matrix, with as few columns as there is a way to."""
+        """The same for another root of the matrix, which may have fewer columns."""
         if self._signs is not None and not self._is_oversampled:
             return self.every()
         used = self._point.rows(self._slim.sizes() != 0).any(0).nonzero().flatten().tolist() or [0]
         if self._signs is None:
             return len(used), self._picked(self._slim, used)
-        # A sample's estimate depends on its signs z through Σ z zᵀ alone. So do that one's roots.
+        # A sample's estimate depends on its signs z through Σ z zᵀ alone. So a root of that will do.
         stacks = self._signs.draws(self.like, self._count)
         rows = (self._point.rows_of_each(stack).transpose(0, 1) for stack in stacks)
         moments = reduce(Tensor.add_, (signs.mT @ signs for signs in rows))

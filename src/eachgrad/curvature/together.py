@@ -82,7 +82,6 @@ def _at_sites(plan: Plan, cotangents: Tensor) -> Gradients:
     It then skips the weight gradients, as that pass does, and no user's hook sees a stack.
     """
     graph, waiting, found = plan.graph, {plan.graph.root: cotangents}, dict[Edge, Tensor]()
-
     shared = plan.ownership.shared
     carrier = cotangents.sum(0) * torch.finfo(cotangents.dtype).max ** 0.25  # Clipping would bite.
 
@@ -118,11 +117,8 @@ def _fitted(grad: Tensor | None, edge: Edge) -> Tensor:
     like = nodes.metadata(edge)
     if list(grad.shape) != list(like.shape):
         grad = grad.sum_to_size(like.shape)
-    return (
-        grad
-        if (grad.device, grad.dtype) == (like.device, like.dtype)
-        else grad.to(like.device, like.dtype)
-    )
+    is_alike = (grad.device, grad.dtype) == (like.device, like.dtype)
+    return grad if is_alike else grad.to(like.device, like.dtype)
 
 
 def _is_checkpointed(node: Node) -> bool:

@@ -97,13 +97,18 @@ class Kept:
                     yield f"ctx[{k}]" if is_placed else _CTX, value
             case ast.Call(args=given) if _CTX in map(_place, given):
                 yield _CTX, node  # A helper may put anything there.
+            case ast.Call(func=ast.Attribute(owner, name)) if name.endswith("_"):
+                yield from _written(owner, node)
+            case ast.Call(keywords=keywords):
+                for out in (keyword.value for keyword in keywords if keyword.arg == "out"):
+                    yield from _written(out, node)
             case ast.Expr(ast.Call(func=func, args=given, keywords=keywords) as call):
                 # A call made for its effect writes to its object, or to a buffer that it is given.
-                owner = _place(func.value) if isinstance(func, ast.Attribute) else None
-                if owner != _CTX:
+                place = _place(func.value) if isinstance(func, ast.Attribute) else None
+                if place != _CTX:
                     buffers = {*map(_place, [*given, *(keyword.value for keyword in keywords)])}
-                    places = buffers - self._arguments | {owner}
-                    yield from ((place, call) for place in places if place not in (None, "torch"))
+                    places = buffers - self._arguments | {place}
+                    yield from ((one, call) for one in places if one not in (None, "torch"))
 
     def _varies(self, value: ast.AST) -> bool:
         match value:
@@ -151,6 +156,14 @@ def _assigned(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.AST]
             yield from _assigned(*pair)
     else:
         yield _place(target) or _CTX, value
+
+
+def _written(buffer: ast.expr, call: ast.Call) -> Iterator[tuple[str, ast.AST]]:
+    """For an operation in place, on a buffer or on a view of it."""
+    while isinstance(buffer, ast.Call):
+        buffer = buffer.func
+    if (place := _place(buffer)) not in (None, "torch"):
+        yield str(place), call
 
 
 def _place(node: ast.AST) -> str | None:

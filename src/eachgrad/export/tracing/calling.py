@@ -28,7 +28,6 @@ class FlatModel(nn.Module):
         super().__init__()
         self.model, self.training = model, False
         self._by_keyword = isinstance(example_inputs, Mapping)
-        # In a closure, or torch.export would take its tensors for the model's constants.
         self._filled = partial(_rebuilt, _name_arguments(model, example_inputs))
         named: list[tuple[str, Tensor]] = []
         self._filled(lambda *pair: named.append(pair))
