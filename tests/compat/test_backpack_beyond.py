@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import eachgrad as eg
+from eachgrad import releases
 from eachgrad.compat.backpack import backpack, disable, extend, extensions, memory_cleanup
 from eachgrad.compat.backpack.custom_module.branching import Parallel, SumModule
 from eachgrad.compat.backpack.hessianfree.hvp import hessian_vector_product
@@ -191,7 +192,12 @@ def test_other_ways_to_write_a_loss(kind):
     model, targets = extend(nn.Linear(3, 2).double()), doubles(4, 2)
     truth = ExplicitGGN(outputs := model(doubles(4, 3)), targets, criterion, trainable(model))
     with backpack(extensions.SqrtGGNExact(), extensions.BatchDiagHessian(), extensions.KFLR()):
-        torch.autograd.backward([criterion(outputs, targets)])
+        if releases.HIDES_BACKWARD:
+            with pytest.raises(eg.EachgradError, match=r"Call loss\.backward"):
+                torch.autograd.backward([criterion(outputs, targets)])
+            criterion(outputs, targets).backward()
+        else:
+            torch.autograd.backward([criterion(outputs, targets)])
     close(joined(attribute(model, "sqrt_ggn_exact"), 2).square().sum(0), truth.diagonals())
     close(joined(attribute(model, "diag_h_batch"), 1), truth.diagonals())
     close(model.weight.kflr[0], truth.block("bias"))

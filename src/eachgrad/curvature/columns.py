@@ -83,7 +83,7 @@ class Columns:
         used = self._point.rows(self._slim.sizes() != 0).any(0).nonzero().flatten().tolist() or [0]
         if self._signs is None:
             return len(used), self._picked(self._slim, used)
-        # A sample's estimate depends on its signs z through Σ z zᵀ alone. So a root of that will do.
+        # A sample's estimate depends on its signs z only through Σ z zᵀ, so a root of that will do.
         stacks = self._signs.draws(self.like, self._count)
         rows = (self._point.rows_of_each(stack).transpose(0, 1) for stack in stacks)
         moments = reduce(Tensor.add_, (signs.mT @ signs for signs in rows))

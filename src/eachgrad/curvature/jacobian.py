@@ -112,9 +112,11 @@ def forward_product(graph: Graph, targets: Sequence[Edge]) -> Callable[[Sequence
 
     # One trial finds missing derivatives, and backward functions that step outside autograd.
     trial = [grad.detach() for grad in grads]
-    found = (product(trial).double() * dummy.detach()).sum()
+    image = product(trial)
     if any(map(nodes.is_custom, graph.order)):
-        expected = sum(grad.double().square().sum().to(found) for grad in trial)
+        # On the host, since MPS has no float64.
+        found = (image.cpu().double() * dummy.detach().cpu()).sum()
+        expected = sum(grad.cpu().double().square().sum() for grad in trial)
         if (found - expected).abs() > torch.finfo(dummy.dtype).eps ** 0.5 * expected:
             raise NoSecondDerivative(
                 "A custom Function's backward is partly hidden from autograd, so it cannot be "

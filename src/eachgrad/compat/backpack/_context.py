@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
+from eachgrad import releases
 from eachgrad.compat.backpack._backward import Backward
 from eachgrad.compat.backpack._recording import Call, busy, sparing_retained_gradients, state
 from eachgrad.compat.backpack.custom_module.branching import Parallel, _Branch
@@ -108,6 +109,8 @@ class _Interceptor(TorchFunctionMode):
         self._run = run
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not state.busy and releases.is_in_hidden_backward():
+            raise releases.hidden_backward()
         if state.busy or func not in _STARTERS:
             return func(*args, **(kwargs or {}))
         with busy():  # An enclosing block stays out of it, too.
