@@ -8,6 +8,7 @@ import argparse
 import copy
 import gc
 import time
+import traceback
 import warnings
 from dataclasses import replace
 
@@ -119,10 +120,16 @@ def main() -> None:
     header = ["workload", "plain step", *CONTENDERS, "error", "targets missed"]
     for cells in (header, ["---"] * len(header)):
         print(f"| {' | '.join(cells)} |")
-    end = time.monotonic() + options.seconds
+    end, failures = time.monotonic() + options.seconds, []
     for name in options.workloads or GPU_WORKLOADS:
-        cells = row(name, options.profile) if time.monotonic() < end else [name, "no time was left"]
+        try:
+            cells = row(name, options.profile) if time.monotonic() < end else [name, "no time left"]
+        except Exception:  # The other workloads are still worth the GPU's time.
+            cells = [name, "eachgrad fails"]
+            failures.append(traceback.format_exc())
         print(f"| {' | '.join(cells)} |", flush=True)
+    if failures:
+        raise SystemExit("\n".join(failures))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ def device(monkeypatch, caplog):
     pytest.importorskip("triton")
     from tests.device.interpreter import interpreting
 
+    # At these sizes, launching would decide the timing, and the tests would see only twins.
+    monkeypatch.setattr("eachgrad.kernels.cuda.proof.seconds", lambda *_: 0.0)
     if torch.cuda.is_available():
         yield "cuda"
     else:

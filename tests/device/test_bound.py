@@ -49,7 +49,7 @@ def test_a_record_whose_terms_cancel_meets_the_bound(layer, dtype, tuned, route,
     losses, x, parameters = cancelling(layer, 1, dtype, device)
     with eg.tuned_kernels(tuned):
         (total,) = eg.clipped_sum(losses(x), parameters, BOUND).grads.values()
-    least = 0.99 if route is routes.Route.GRAM else 0.9999  # A doubtful norm is rounded up.
+    least = 0.99 if route is routes.Route.GRAM and not tuned else 0.999  # It is rounded up.
     assert least < total.double().norm() / BOUND < 1.0001
 
 
@@ -63,6 +63,38 @@ def test_a_record_without_a_norm_adds_nothing(layer, poison, tuned, route, devic
         with_it, without = (eg.clipped_sum(losses(rows), parameters, BOUND) for rows in (x, x[:2]))
     assert not with_it.norms[2].isfinite()
     torch.testing.assert_close(with_it.grads, without.grads, atol=1e-4 * BOUND, rtol=0)
+
+
+def on_tensor_cores(first, second):
+    """A model of them: 16 products at a time, each cut off 25 bits below the largest addend."""
+    total = first.new_zeros(*first.shape[:2], second.shape[2], dtype=torch.float64)
+    for a, b in zip(first.double().split(16, 2), second.double().split(16, 1), strict=True):
+        terms = torch.cat([a[..., None] * b[:, None], total[:, :, None]], 2)
+        unit = 2.0 ** (terms.abs().amax(2, keepdim=True).frexp().exponent.double() - 26)
+        total = ((terms / unit).trunc() * unit).sum(2)
+        unit = 2.0 ** (total.frexp().exponent.double() - 24)
+        total = (total / unit).trunc() * unit
+    return total.float()
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+@pytest.mark.parametrize(
+    ("width", "outlier", "cancelled"),
+    [(768, 2**13, 1), (2048, 2**13, 1), (768, 2**11, 1), (2048, 2**13, 0.8), (2048, 2**13, 0)],
+)
+def test_an_outlier_channel_hides_no_other_from_the_gram_matrices(
+    width, outlier, cancelled, tuned, device, monkeypatch
+):
+    monkeypatch.setattr(routes, "cheapest", lambda *_: routes.Route.GRAM)
+    for module in ("stock", "cuda") if device == "cpu" else ():
+        monkeypatch.setattr(f"eachgrad.kernels.{module}.gram.wide_product", on_tensor_cores)
+    x, g = torch.randn(1, 2, width).sign(), torch.randn(1, 1, 16)
+    x[..., 0], g = outlier, torch.cat([g, -cancelled * g], 1)
+    weight = torch.zeros(width, 16, device=device, requires_grad=True)
+    losses = ((x.to(device).bfloat16() @ weight.bfloat16()).float() * g.to(device)).sum((1, 2))
+    with eg.tuned_kernels(tuned):
+        (total,) = eg.clipped_sum(losses, {"weight": weight}, BOUND).grads.values()
+    assert (0.999 if tuned else 0.1) < total.double().norm() / BOUND < 1.00001
 
 
 @pytest.mark.parametrize("gap", [0, 1e-2, 1])

@@ -113,5 +113,5 @@ def test_explain_names_each_weights_route_and_kernel():
         "0.weight": "Triton convolution, Triton sum of squares",
         "0.bias": "Triton sum of squares",
         "4.weight": "Triton product norms, Triton weighted sum",
-        "6.weight": "Gram matrices, Triton weighted sum",
+        "6.weight": "Triton Gram norms, Triton weighted sum",
     }

@@ -5,10 +5,13 @@ import torch
 from hypothesis import given, settings
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import eachgrad as eg
+from eachgrad.nn import _tuned_group_norm
+
 pytest.importorskip("triton")
 
 from tests.device.cases import CASES, DTYPES
-from tests.kernels.oracle import assert_near, check_every_quantity
+from tests.kernels.oracle import assert_near, channels_last, check_every_quantity
 from tests.kernels.test_stock_convolution import problems
 
 
@@ -38,3 +41,20 @@ def test_a_kernel_and_its_twin_match_float64(case, dtype, device):
 def test_any_convolution_gives_every_quantity(case, device):
     x, g, geometry = case
     check_every_quantity(x.float().to(device), g.float().to(device), geometry, tolerance=2e-5)
+
+
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x.chunk(2, 1)[1], lambda x: x[..., 1:-1], lambda x: x[::2], torch.Tensor.detach],
+)
+def test_the_group_norm_layer_takes_views_with_gaps(layout, view, device, monkeypatch):
+    monkeypatch.setattr(_tuned_group_norm, "FEWEST_VALUES", 1)
+    whole = layout(torch.randn(3, 8, 5, 6, device=device))
+    x, exact = view(whole).requires_grad_(), view(whole).double().cpu().requires_grad_()
+    out, grad = eg.nn.functional.group_norm(x, 2), torch.randn(x.shape[:-1])[..., None]
+    expected = torch.nn.functional.group_norm(exact, 2)
+    assert "TunedGroupNorm" in out.grad_fn.name()
+    assert_near(out.detach(), expected.detach(), 1e-5)
+    (found,) = torch.autograd.grad(out, x, grad.to(device).expand_as(x))
+    assert_near(found, *torch.autograd.grad(expected, exact, grad.double().expand_as(x)), 1e-5)

@@ -80,15 +80,23 @@ def test_a_proof_has_the_real_layout_serves_nearby_sizes_and_draws_no_global_num
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_a_later_failure_gives_way_too_and_a_full_device_decides_nothing(caplog):
-    tuned = mock.Mock(
-        side_effect=[torch.OutOfMemoryError, mock.DEFAULT, SyntaxError], wraps=doubled
-    )
+def test_a_later_failure_gives_way_too(caplog):
+    tuned = mock.Mock(side_effect=[mock.DEFAULT, SyntaxError], wraps=doubled)
     kernel, x = Proven("doubling", tuned, doubled), torch.ones(3)
-    for calls in (1, 3, 3):
+    for _ in range(2):
         assert torch.equal(kernel(x), 2 * x)
-        assert tuned.call_count == calls
-    assert len(caplog.messages) == 1
+    assert (tuned.call_count, len(caplog.messages)) == (2, 1)
+
+
+def test_a_twin_that_does_not_fit_meets_the_kernel_on_fewer_samples():
+    def hungry(x):
+        if len(x) > 2:
+            raise torch.OutOfMemoryError
+        return 2 * x
+
+    x = torch.randn(9, 4)
+    assert torch.equal(Proven("doubling", doubled, hungry)(x), 2 * x)
+    assert not Proven("doubling", wrong_at_the_edge, hungry).is_chosen(x)
 
 
 def test_a_wrong_cipher_gives_way_to_cryptographys(device, monkeypatch, caplog):

@@ -115,7 +115,6 @@ def test_the_drop_in_with_the_fused_group_norm(device, monkeypatch):
     model, data = problem("images")
     expected = clipped_mean_alone(model, data)
     monkeypatch.setattr(_tuned_group_norm, "FEWEST_VALUES", 1)
-    monkeypatch.setattr("eachgrad.kernels.cuda.proof.seconds", lambda *_: 1)
     private, optimizer, loader = PrivacyEngine().make_private(
         module=model.to(device),
         optimizer=torch.optim.SGD(model.parameters(), lr=0.0),

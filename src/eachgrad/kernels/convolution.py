@@ -156,7 +156,11 @@ def _describe_triton(x: Tensor, g: Tensor, geometry: Geometry) -> str:
         if _suits_triton_writing(*given) and tuned.weight_grads.is_chosen(*given):
             kernel = tuned.weight_grads.name
         return f"{kernel}, {dense.describe(x.new_empty(1, 1, dtype=dtype))}"
-    kernel = route.value if route is Route.GRAM else describe_norms(x, g, geometry)
+    if route is Route.GRAM:
+        left, right = stock.by_group(g, geometry).mT, patches(x, g.shape, geometry)
+        kernel = gram.describe(left.flatten(0, 1), right.flatten(0, 1))
+    else:
+        kernel = describe_norms(x, g, geometry)
     weights = x.new_empty(len(x), dtype=torch.float32)
     is_tuned = tuned.weighted_sum.is_chosen(x, g, geometry, weights)
     return f"{kernel}, {tuned.weighted_sum.name}" if is_tuned else kernel

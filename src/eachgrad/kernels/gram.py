@@ -35,6 +35,18 @@ def squared_norms(left: Tensor, right: Tensor) -> Tensor:
     return stock.squared_norms(left, right)
 
 
+def describe(left: Tensor, right: Tensor) -> str:
+    """Name the kernel behind `squared_norms`."""
+    if left.shape[1] == 1:
+        return "product of norms"
+    if cuda.suits(left, right):
+        from eachgrad.kernels.cuda import gram as tuned
+
+        if tuned.squared_norms.is_chosen(left, right):
+            return tuned.squared_norms.name
+    return "Gram matrices"
+
+
 def patch_norms(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
     """The same for a convolution, whose right factor is the patches of x."""
     by_patches, by_pixels = convolution.patch_gram_costs(x.shape, g.shape, geometry)
@@ -64,5 +76,6 @@ def _patch_norms(x: Tensor, g: Tensor, geometry: Geometry, uses_pixels: bool) ->
         norms = host.squared_norms(left, pixels, taps, factors)
     else:
         second = convolution.patch_gram(x, g.shape, geometry)
-        norms = stock.from_grams(left @ left.mT, second, factors)
+        guard = stock.Guard.of(x.dtype, left.shape[2] + geometry.patch_size)
+        norms = stock.from_grams(left @ left.mT, second, guard, factors)
     return norms if geometry.groups == 1 else norms.view(len(x), geometry.groups).sum(1)

@@ -78,7 +78,7 @@ def describe(left: Tensor, right: Tensor) -> str:
     if chosen is Route.TWICE:
         kernel = convolution.describe_norms(*_as_convolution(left, right))
     else:
-        kernel = "product of norms" if left.shape[-2] == 1 else chosen.value
+        kernel = gram.describe(left.flatten(0, -3), right.flatten(0, -3))
     weights = left.new_empty(len(left), dtype=torch.float32)
     if left.dim() == 3 and cuda.suits(left, right, weights):
         from eachgrad.kernels.cuda import convolution as tuned

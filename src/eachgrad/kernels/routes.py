@@ -9,6 +9,7 @@ from functools import lru_cache
 
 _PER_BYTE = {2: 100, 4: 10, 8: 8}  # Multiplications that take as long as moving one byte.
 _GRAM_BYTES = 16  # Two float32 matrices, written and then read.
+_WIDEST_GRAM = 1 << 14  # Longer inner products are seldom trusted, and would be done again.
 _SQUARING = 32  # Multiplications on tensor cores that take as long as squaring one value.
 
 
@@ -34,4 +35,6 @@ def cheapest(
         Route.GRAM: positions * factors + per_byte * moved,
         Route.TWICE: (positions + _SQUARING) * size + per_byte * held * itemsize,
     }
+    if rows + columns > _WIDEST_GRAM:
+        del beyond_one_product[Route.GRAM]
     return min(beyond_one_product, key=beyond_one_product.__getitem__)

@@ -157,11 +157,16 @@ def _square(
     x_layout: tl.tuple,
     g_layout: tl.tuple,
     keep: tl.tensor,
+    doubts: tl.tensor,
     out: tl.tensor,
     boxes: tl.tensor,
     T: tl.constexpr,
 ) -> None:
+    """With `doubts`, only the samples whose doubt is not negative are worked out."""
     _, _, _, sample = _tile(T)
+    if doubts is not None:  # noqa: SIM102 (the outer test is settled while compiling)
+        if tl.load(doubts + sample) < 0:
+            return
     total = tl.full((T.rows, T.columns), 0.0, tl.float32)
     for number in range(boxes):
         total = _box_product(total, x, g, x_layout, g_layout, sample, number, T)
@@ -256,16 +261,25 @@ def _weight_grads(x: Tensor, g: Tensor, geometry: Geometry, dtype: torch.dtype) 
     runs = splits(count * product.tiling.tiles, product.boxes, _FEWEST_BOXES, x.device)
     outputs, inputs, *kernel = geometry.weight_shape
     shape = count, runs, outputs, *kernel, inputs
-    out = x.new_empty(shape, dtype=dtype if runs == 1 else torch.float32)
+    may_split = product.boxes >= 2 * _FEWEST_BOXES  # Whether it does depends on the other records.
+    out = x.new_empty(shape, dtype=torch.float32 if may_split else dtype)
     product.run(_write, count * runs, out, product.boxes, runs)
     return (out[:, 0] if runs == 1 else out.sum(1)).movedim(-1, 2)
 
 
-def _squared_norms(x: Tensor, g: Tensor, geometry: Geometry, keep: Tensor | None) -> Tensor:
+def tile_squares(
+    x: Tensor, g: Tensor, geometry: Geometry, keep: Tensor | None, doubts: Tensor | None
+) -> Tensor:
+    """[samples, tiles]"""
     product = _Product(x, g, geometry)
     out = x.new_empty(len(x), product.tiling.tiles, dtype=torch.float32)
-    product.run(_square, len(x), None if keep is None else keep.contiguous(), out, product.boxes)
-    return out.sum(1)
+    keep = None if keep is None else keep.contiguous()
+    product.run(_square, len(x), keep, doubts, out, product.boxes)
+    return out
+
+
+def _squared_norms(x: Tensor, g: Tensor, geometry: Geometry, keep: Tensor | None) -> Tensor:
+    return tile_squares(x, g, geometry, keep, None).sum(1)
 
 
 def _weighted_sum(x: Tensor, g: Tensor, geometry: Geometry, weights: Tensor) -> Tensor:

@@ -160,15 +160,16 @@ def _weighted_sums(grads: Sequence[Tensor], weights: Sequence[Tensor]) -> list[T
 
 
 # One compiled kernel serves all shapes, and copies of a model's gradients might not fit.
-_SHAPES = [((1 << 15) + 24,), (7, 9), (16,)]
+_SHAPES = [((1 << 15) + 24,), (7, 9), *[(16,)] * 22]  # Enough of them to time as a model would.
+_SAMPLES = 3
 
 
 def _examples(dtype: torch.dtype) -> tuple[Outline, ...]:
-    return tuple(Outline.packed((11, *shape), dtype) for shape in _SHAPES)
+    return tuple(Outline.packed((_SAMPLES, *shape), dtype) for shape in _SHAPES)
 
 
-_MASKS = (*(Outline.packed(shape, torch.bool) for shape in _SHAPES[:-1]), None)
-_WEIGHTS = (Outline.packed((11,), torch.float32),) * len(_SHAPES)
+_MASKS = (*(Outline.packed(shape, torch.bool) for shape in _SHAPES[:2]), *[None] * 22)
+_WEIGHTS = (Outline.packed((_SAMPLES,), torch.float32),) * len(_SHAPES)
 _GRADS_OF = {dtype: _examples(dtype) for dtype in _DTYPES}
 
 squared_norms = Proven(

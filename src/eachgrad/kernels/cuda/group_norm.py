@@ -6,6 +6,7 @@ costs no digits.
 """
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from eachgrad.kernels.cuda.planes import (
     tile_at,
     write_pair,
 )
-from eachgrad.kernels.cuda.proof import Outline, Proven, outlined
+from eachgrad.kernels.cuda.proof import Outline, Proven
 from eachgrad.kernels.stock import group_norm as stock
 
 
@@ -168,7 +169,6 @@ def _sweep_back(
     x: tl.tensor,
     strides: tl.tuple,
     g: tl.tensor,
-    g_strides: tl.tuple,
     affine: tl.tuple,
     statistics: tl.tensor,
     averages: tl.tensor,
@@ -189,7 +189,7 @@ def _sweep_back(
         positions, exist = tile_at(first, channels, extent, T)
         unit = (read(x, strides, sample, channels, positions, exist) - high - low) * inverse
         unit = tl.where(exist, unit, 0.0)
-        grads = read(g, g_strides, sample, channels, positions, exist)
+        grads = read(g, strides, sample, channels, positions, exist)
         grads = _through_activation(grads, unit * weight + bias, ACTIVATION)
         if averages is None:
             products += grads * unit
@@ -232,6 +232,8 @@ def _averages(
 class _Groups:
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor, groups: int) -> None:
         samples, channels = x.shape[:2]
+        if not (x.is_contiguous() or x.movedim(1, -1).is_contiguous()):
+            raise ValueError("The results are stored with x's strides, so it must have no gaps.")
         planes = x.view(samples, channels, -1)
         self.walk, self.size = Walk(planes), channels // groups
         self.x = planes, planes.stride()
@@ -268,12 +270,12 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of x, weight and bias. `grad` may have any strides."""
     work, x_grad = _Groups(x, weight, bias, statistics.shape[1]), torch.empty_like(x)
-    g = grad.reshape(*x.shape[:2], -1)
+    g = stock.packed(grad, stock.is_channels_last(x)).view(*x.shape[:2], -1)
     grads, averages = (
         work.parts.new_empty(len(x), 2, x.shape[1]),
         work.parts.new_empty(statistics.shape),
     )
-    given = *work.x, g, g.stride(), work.affine, statistics.contiguous()
+    given = *work.x, g, work.affine, statistics.contiguous()
     work.walk.run(_sweep_back, *given, None, work.parts, work.size, activation)
     work.run(_averages, work.parts, work.affine, grads, averages)
     work.walk.run(_sweep_back, *given, averages, x_grad, work.size, activation)
@@ -292,7 +294,8 @@ def _both_ways(
 def _example(x: Tensor, groups: int, activation: str | None) -> tuple[Hashable, ...]:
     """The odd bias keeps values away from ReLU's kink, where rounding would decide a gradient."""
     weight, bias = (Outline.packed((x.shape[1],), torch.float32, shift) for shift in (0, 0.1234))
-    return *outlined(x, x), weight, bias, groups, 0.1, activation
+    packed = Outline.packed(x.shape, x.dtype, channels_last=stock.is_channels_last(x))
+    return *[replace(packed, has_samples=True)] * 2, weight, bias, groups, 0.1, activation
 
 
 # The stock backward pass needs the stock forward pass, so the two directions stand or fall as one.

@@ -8,8 +8,8 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -38,10 +38,19 @@ class Outline:
     dtype: torch.dtype
     offset: int = 0  # Only as far as it affects alignment.
     shift: float = 0.0  # Added to the made-up values.
+    has_samples: bool = False  # On its first dimension.
 
     @classmethod
-    def packed(cls, shape: tuple[int, ...], dtype: torch.dtype, shift: float = 0.0) -> "Outline":
-        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    def packed(
+        cls,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        shift: float = 0.0,
+        channels_last: bool = False,
+    ) -> "Outline":
+        order = [0, *range(2, len(shape)), 1] if channels_last else list(range(len(shape)))
+        inner = (order[order.index(dim) + 1 :] for dim in range(len(shape)))
+        strides = tuple(math.prod(shape[dim] for dim in dims) for dims in inner)
         return cls(shape, strides, dtype, shift=shift)
 
     def made_up(self, device: torch.device, generator: torch.Generator) -> Tensor:
@@ -57,7 +66,9 @@ class Outline:
 
 def outlined(*arguments: Any) -> tuple[Hashable, ...]:
     return tuple(
-        Outline(x.shape, x.stride(), x.dtype, int(x.storage_offset()) % 16)
+        Outline(
+            x.shape, x.stride(), x.dtype, int(x.storage_offset()) % 16, 0, x.is_floating_point()
+        )
         if isinstance(x, Tensor)
         else x
         for x in arguments
@@ -73,6 +84,12 @@ def _made_up(outlines: Any, device: torch.device) -> Any:
         return tuple(map(filled, x)) if type(x) is tuple else x
 
     return filled(outlines)
+
+
+def _with_few_samples(x: Any) -> Any:
+    if isinstance(x, Outline) and x.has_samples:
+        return replace(x, shape=(min(x.shape[0], 2), *x.shape[1:]))
+    return x
 
 
 @lru_cache(maxsize=4096)
@@ -119,11 +136,12 @@ class Proven(Generic[Arguments, Result]):
         if device.type == "meta":
             return True
         if key not in self.verdicts:
+            outlines = self._example(*arguments)
             with _LOCK, _unobserved(device):
-                try:
-                    self._prove(key, self._example(*arguments))
-                except torch.OutOfMemoryError:
-                    return False  # Nothing was learnt, so the next call tries again.
+                with suppress(torch.OutOfMemoryError):
+                    self._prove(key, outlines, self._timed)
+                if key not in self.verdicts:  # The twin needs more memory than the kernel.
+                    self._prove(key, tuple(map(_with_few_samples, outlines)), timed=False)
         return self.verdicts[key] is None
 
     def _key(self, *arguments: Any) -> tuple[torch.device, Hashable]:
@@ -131,7 +149,7 @@ class Proven(Generic[Arguments, Result]):
         precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
         return first.device, (precision, _class_of(self._example(*arguments)))
 
-    def _prove(self, key: tuple[torch.device, Hashable], outlines: Any) -> None:
+    def _prove(self, key: tuple[torch.device, Hashable], outlines: Any, timed: bool) -> None:
         device = key[0]
         tuned: Callable[..., Any] = self.tuned
         twin: Callable[..., Any] = self.twin
@@ -147,7 +165,7 @@ class Proven(Generic[Arguments, Result]):
             self._give_way(key, "its result differs from the stock kernel's")
             return
         self.verdicts[key] = None
-        if self._timed and not torch.are_deterministic_algorithms_enabled():
+        if timed and not torch.are_deterministic_algorithms_enabled():
             ours, theirs = (seconds(kernel, example, device) for kernel in (tuned, twin))
             if ours > _SLOWER * theirs:
                 self._give_way(key, f"it takes {ours / theirs:.1f} times as long", logging.INFO)

@@ -9,14 +9,14 @@ factor, beside which the other's squares may underflow although the product is n
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from eachgrad.kernels import waiting
 from eachgrad.kernels.stock.products import wide_product
-from eachgrad.kernels.waiting import mended
 from eachgrad.precision import wide_dtype
 
 Factors = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -31,17 +31,26 @@ class Guard:
     """A sum's ceiling is the largest value that it could take, given its positions' lengths."""
 
     lost: float  # What underflow may have taken from a length, for each unit of a huge one.
-    slack: float  # The share of the ceiling that is added to a sum that is not trusted.
+    # A GPU adds an inner product's terms one after another, and beside a large one it drops the
+    # last bits of each. So a Gram matrix's entries may be short by this share.
+    drift: float
+    is_biased: bool  # Tensor cores cut those bits off, so there the drift is to be expected.
+    rounding: float
     huge: float = HUGE
     # A sum is trusted down to these shares of its diagonal terms, which set the typical rounding
     # error, and of its ceiling, which sets the worst one.
     share_of_diagonal: float = 2.0**-6
     share_of_ceiling: float = 2.0**-12
+    most_drift: float = 2.0**-10  # On a GPU, as a share of the sum.
 
     @staticmethod
-    @cache
-    def of(dtype: torch.dtype) -> "Guard":
-        return Guard(_UNDERFLOWS * _underflow(dtype), 2 * _ROUNDINGS * torch.finfo(dtype).eps)
+    @lru_cache(maxsize=256)
+    def of(dtype: torch.dtype, widths: int = 0) -> "Guard":
+        """For factors of `dtype`, whose widths add up to `widths`."""
+        wide = wide_dtype(dtype)
+        eps = torch.finfo(wide).eps
+        lost = _UNDERFLOWS * _underflow(wide)
+        return Guard(lost, widths * eps / 4, dtype != wide, _ROUNDINGS * eps)
 
 
 def rank_one_norms(left: Tensor, right: Tensor) -> Tensor:
@@ -54,10 +63,11 @@ def rank_one_norms(left: Tensor, right: Tensor) -> Tensor:
 
 def squared_norms(left: Tensor, right: Tensor) -> Tensor:
     first, second = (wide_product(side, side.mT) for side in (left, right))
-    return from_grams(first, second, lambda rows: (left[rows], right[rows]))
+    guard = Guard.of(left.dtype, left.shape[2] + right.shape[2])
+    return from_grams(first, second, guard, lambda rows: (left[rows], right[rows]))
 
 
-def from_grams(first: Tensor, second: Tensor, factors: Factors) -> Tensor:
+def from_grams(first: Tensor, second: Tensor, guard: Guard, factors: Factors) -> Tensor:
     """Return the same from the two Gram matrices, [samples, positions, positions].
 
     `first` is overwritten. `factors(rows)` gives `left` and `right` for the samples to be redone.
@@ -66,7 +76,14 @@ def from_grams(first: Tensor, second: Tensor, factors: Factors) -> Tensor:
     huge = F.threshold(lengths, HUGE, 0, inplace=True).sqrt_().sum(1)
     terms = first.mul_(second)
     diagonal = terms.diagonal(dim1=1, dim2=2)
-    return guarded(terms.sum((1, 2)), diagonal.sum(1), diagonal.sqrt().sum(1), huge, factors)
+    sums = terms.sum((1, 2)), diagonal.sum(1), diagonal.sqrt().sum(1), huge
+    if waiting.mends_exactly(terms.device):
+        return guarded(*sums, factors)
+    total, (trusted, ceiling) = sums[0], _trusted(*sums)
+    drift = terms.abs_().sum((1, 2)).mul_(guard.drift)
+    raised = total.clamp(min=0) + 2 * (drift + guard.rounding * ceiling)
+    trusted &= drift <= guard.most_drift * total
+    return torch.where(trusted, total + drift if guard.is_biased else total, raised)
 
 
 def _underflow(dtype: torch.dtype) -> float:
@@ -75,19 +92,22 @@ def _underflow(dtype: torch.dtype) -> float:
     return math.sqrt(limits.tiny) * math.sqrt(limits.eps)
 
 
-def guarded(
-    total: Tensor, diagonal: Tensor, roots: Tensor, huge: Tensor, factors: Factors
-) -> Tensor:
-    """`huge` adds up the lengths of the positions at which a factor is huge."""
+def _trusted(total: Tensor, diagonal: Tensor, roots: Tensor, huge: Tensor) -> tuple[Tensor, Tensor]:
+    """And the ceilings. `huge` adds up the lengths of the positions at which a factor is huge."""
     guard = Guard.of(total.dtype)
     ceiling = torch.add(roots, huge, alpha=guard.lost).square_()
     floor = torch.maximum(guard.share_of_diagonal * diagonal, guard.share_of_ceiling * ceiling)
-    return mended(
-        total,
-        total >= floor,
-        exactly=lambda rows: _carefully(*factors(rows)),
-        roughly=lambda: total.clamp(min=0) + guard.slack * ceiling,
-    )
+    return total >= floor, ceiling
+
+
+def guarded(
+    total: Tensor, diagonal: Tensor, roots: Tensor, huge: Tensor, factors: Factors
+) -> Tensor:
+    """On the host, the sums that are not trusted are done again."""
+    doubtful = (~_trusted(total, diagonal, roots, huge)[0]).nonzero().flatten()
+    if len(doubtful):
+        total[doubtful] = _carefully(*factors(doubtful))
+    return total
 
 
 def _carefully(left: Tensor, right: Tensor) -> Tensor:
