@@ -24,9 +24,28 @@ HIDES_BACKWARD = "handle_torch_function" not in _BACKWARD.co_names
 """
 
 
-def is_newer_than_tested() -> bool:
+def _release() -> tuple[int, ...]:
     """A nightly build counts as the release that it leads to."""
-    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:3])) > NEWEST_TESTED
+    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:3]))
+
+
+def is_newer_than_tested() -> bool:
+    return _release() > NEWEST_TESTED
+
+
+def dtensor_has_second_derivatives() -> bool:
+    """In 2.10, the backward passes of ``full_tensor`` and ``redistribute`` silently detach."""
+    return _release() >= (2, 13)
+
+
+def is_exporting() -> bool:
+    """Under 2.10's ``torch.compile``, torch's own function always says yes."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+def is_autocast_available(device: str) -> bool:
+    """2.10 cannot compile torch's own function."""
+    return device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
 
 
 def is_in_hidden_backward() -> bool:

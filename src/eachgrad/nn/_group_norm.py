@@ -11,6 +11,7 @@ from eachgrad.kernels.stock.group_norm import activate
 from eachgrad.nn import _tuned_group_norm as tuned
 from eachgrad.nn._checks import check_counts, check_eps, check_floating
 from eachgrad.precision import cast, wide_dtype
+from eachgrad.releases import is_exporting
 
 __all__ = ["Activation", "GroupNorm", "activate", "group_norm"]
 
@@ -38,7 +39,7 @@ def group_norm(
         return activate(torch.group_norm(input, num_groups, weight, bias, eps), activation)
     _check_tensors(input, weight, bias)
     _check_settings(num_groups, input.shape[1], eps, activation)
-    if torch.compiler.is_exporting():  # precision and layout are the runtime's business
+    if is_exporting():  # precision and layout are the runtime's business
         return activate(torch.group_norm(input, num_groups, weight, bias, eps), activation)
     dtype = wide_dtype(input.dtype)
     weight, bias = (None if tensor is None else cast(tensor, dtype) for tensor in (weight, bias))
