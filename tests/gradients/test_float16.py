@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import eachgrad as eg
 from tests.gradients.battery import assert_quantities, in_dtype, joined, one_pass_per_loss
@@ -156,3 +157,49 @@ def test_no_value_is_read():
     hidden.register_hook(lambda grad: None)
     losses = (hidden + model[2](model[1](hidden))).float().mean((1, 2))
     assert eg.per_sample(losses, model).sum()["0.weight"].shape == (4, 4)
+
+
+class Clamped(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: grad.clamp(-0.01, 0.01))
+
+
+def test_a_backward_function_that_clamps_is_given_true_sizes():
+    def losses_of(model, x):
+        return model[1](Clamped.apply(model[0](x))).to(x.dtype).sum(1) * torch.tensor([1e-2, 1, 9])
+
+    model = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+    assert_as_in_float64(model, losses_of, torch.randn(3, 4))
+
+
+def test_check_scales_its_own_backward_passes():
+    model = chain(nn.Linear(4, 6), nn.Linear(6, 2))
+    with torch.autocast("cpu", torch.float16):
+        losses = model(torch.randn(5, 4)).float().square().sum(1) * SIZES
+    assert eg.check(losses, model, tolerance=5e-3) > 0
+
+
+FACTORS = {
+    "a wide tensor": lambda y, size: y * torch.full((3, 4), size),
+    "a broadcast one": lambda y, size: torch.full((2, 3, 4), size).mul(y).sum(0),
+    "a divisor": lambda y, size: y / torch.full((3, 4), 1 / size),
+    "a number": lambda y, size: y * size,
+    "a count": lambda y, size: y.sum(1, keepdim=True) / (1 / size),
+    "a checkpoint": lambda y, size: checkpoint(y.mul, torch.full((4,), size), use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("factor", FACTORS)
+@pytest.mark.parametrize("size", [1e-12, 1e9])
+def test_one_operation_that_scales_and_narrows(factor, size):
+    def losses_of(model, x):
+        return FACTORS[factor](model(x), size).sum(1)
+
+    assert_as_in_float64(nn.Linear(4, 4), losses_of, torch.randn(3, 4))
+
+
+def test_a_slope_beyond_the_range_of_float16():
+    weight = torch.ones(2, dtype=torch.float16, requires_grad=True)
+    x = torch.tensor([[2.0**-18, 2.0**-22], [2.0**-20, 2.0**-17]], dtype=torch.float16)
+    grads = eg.per_sample((x * weight).log().sum(1), {"w": weight})
+    torch.testing.assert_close(grads.stack()["w"], torch.ones(2, 2), rtol=1e-3, atol=0)

@@ -1,11 +1,14 @@
 """Hooks that look are left alone; hooks that change a gradient are refused."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import eachgrad as eg
+from eachgrad.graph import nodes
 from tests.gradients.battery import assert_exact, one_pass_per_loss
 from tests.zoo import trainable
 from tests.zoo.cases import floats
@@ -98,3 +101,23 @@ def test_module_backward_hooks(model, changes):
     else:
         expected = one_pass_per_loss(losses, trainable(model))
         assert_exact(eg.per_sample(losses, model), expected)
+
+
+def test_a_hook_on_a_graph_from_a_busier_thread_is_seen():
+    layer = nn.Linear(3, 3)
+
+    def forward(number_to_pass):
+        while nodes.next_sequence_number() < number_to_pass:
+            layer.bias.view(3)
+        hidden = layer(torch.ones(2, 3))
+        hidden.register_hook(lambda grad: 2 * grad)
+        return hidden.sum(1)
+
+    def two_passes():
+        losses = busy.submit(forward, 100).result()
+        eg.per_sample(layer(torch.ones(2, 3)).sum(1), layer)
+        eg.per_sample(losses, layer)
+
+    with ThreadPoolExecutor(1) as busy, ThreadPoolExecutor(1) as fresh:
+        error = fresh.submit(two_passes).exception(30)
+    assert "hook changes" in str(error)

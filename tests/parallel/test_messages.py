@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import eachgrad as eg
 from eachgrad.parallel._dtensor import gathered
-from tests.parallel.test_trainer import small_model, spread, trainer_for
+from tests.parallel.test_trainer import WAYS, small_model, spread, trainer_for
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -50,7 +50,7 @@ class OtherDeviceIsCurrent(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("way", ["batch", "height"])
+@pytest.mark.parametrize("way", WAYS)
 def test_a_private_run_sends_only_from_the_models_device(mesh, way, tmp_path):
     model, messages = small_model(), Messages()
     model.register_buffer("counts", torch.arange(3, dtype=torch.int16))

@@ -1,5 +1,7 @@
 """``check``: the engine against plain autograd, on the user's own model."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -9,9 +11,13 @@ from eachgrad.gradients import arguments
 from eachgrad.gradients.api import per_sample
 from eachgrad.gradients.arguments import Parameters
 from eachgrad.gradients.explanation import explain
+from eachgrad.graph import nodes
+from eachgrad.graph.walk import Graph
+from eachgrad.precision import widened
 
 # Rounding in a large gradient shows up in one that is truly zero, as a bias before a norm is.
 _SHARE_OF_WHOLE_NORM = 0.01
+_FLOAT16_SCALES = [2.0**power for power in range(64, -65, -4)]
 
 
 def check(losses: Tensor, model: Parameters, *, tolerance: float | None = None) -> float:
@@ -44,12 +50,11 @@ def check(losses: Tensor, model: Parameters, *, tolerance: float | None = None) 
     )
     norms = grads.norms(by_parameter=True)
     tensors = list(parameters.values())
-    rows = [
-        torch.autograd.grad(loss, tensors, retain_graph=True, materialize_grads=True)
-        for loss in _whole(losses)
-    ]
+    graph = Graph(nodes.edge_of(losses), list(map(nodes.edge_of, tensors)))
+    scales = _FLOAT16_SCALES if graph.has_float16 else [1.0]
+    rows = [_plain_gradients(loss, tensors, scales) for loss in _whole(losses)]
     expected = {
-        name: flat(torch.stack([_whole(grad).to_dense() for grad in column]).to(stacks[name].dtype))
+        name: flat(torch.stack(column).to(stacks[name].dtype))
         for name, column in zip(parameters, zip(*rows, strict=True), strict=True)
     }
     whole = torch.stack([value.norm(dim=1).to(losses.device) for value in expected.values()])
@@ -73,6 +78,17 @@ def check(losses: Tensor, model: Parameters, *, tolerance: float | None = None) 
             )
         worst = max(worst, error)
     return worst
+
+
+def _plain_gradients(loss: Tensor, tensors: list[Tensor], scales: Sequence[float]) -> list[Tensor]:
+    """With the largest loss scale that overflows nowhere."""
+    for scale in scales:
+        scaled = widened(loss) * scale
+        found = torch.autograd.grad(scaled, tensors, retain_graph=True, materialize_grads=True)
+        grads = [widened(_whole(grad).to_dense()) / scale for grad in found]
+        if all(grad.isfinite().all() for grad in grads):
+            break
+    return grads
 
 
 def _whole(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from torch import Tensor
 
@@ -72,7 +73,7 @@ class Plan:
 
     @property
     def scaler(self) -> Scaler:
-        return Scaling
+        return partial(Scaling, unscaled=self.ownership.nonlinear)
 
     def _find_ownership(self) -> Ownership:
         if spans_ranks(self.graph.root[0]):

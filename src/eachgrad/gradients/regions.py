@@ -6,7 +6,7 @@ such as weight standardisation, with the sites above it that have no rule.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from math import prod
@@ -111,9 +111,11 @@ class Region:
         pull = self._repeatable_pull()
         for samples in base.chunks(self.count, values_each, self.device):
             seeds = {edge: form.select(samples).dense() for edge, form in self.seeds.items()}
+            stacked = None
             if batchable:
-                stacked = torch.vmap(partial(self._pull_tuple, pull))(tuple(seeds.values()))
-            else:
+                with suppress(RuntimeError):  # As for a sparse factor. A real fault raises again.
+                    stacked = torch.vmap(partial(self._pull_tuple, pull))(tuple(seeds.values()))
+            if stacked is None:
                 rows = [
                     self._one_sample(sample, {e: grads[row] for e, grads in seeds.items()}, pull)
                     for row, sample in enumerate(range(samples.start, samples.stop))

@@ -155,14 +155,33 @@ def derive(step: Step) -> Routed:
                 return route(step)
             return verdict or _crossed(step)
         # A loop over the records. A route shows which part of a batch this turn has taken.
-        if not (route := _route(step)) and layout.period == 1:
+        if route := _route(step):
+            found = route(step)
+            return layout if layout.period == 1 and isinstance(found, Mixed) else found
+        if layout.period == 1:
             return layout
-        found = route(step) if route else _derived(step) or _crossed(step)
-        return Layout.whole(sole) if found is UNKNOWN or found is SHARED else found
+        found = _derived(step) or _crossed(step)
+        # The operation mixes the part that was taken with the rest, so all of it is this record's.
+        return Layout.whole(sole) if found is UNKNOWN and _is_known(step.node) else found
     except AttributeError:
         if nodes.is_custom(step.node):
             raise
         return UNKNOWN  # This torch release saves something else in this node.
+
+
+def _derivation(node: Node) -> Derivation | None:
+    operation, find = nodes.operation(node), _DERIVATIONS.get
+    own = None if operation else find(nodes.function_class(node) or "")
+    return own or find(nodes.name(node)) or find(operation)
+
+
+def _is_known(node: Node) -> bool:
+    """For ``sample_dims``, unknown means only that it does not say."""
+    return not nodes.is_custom(node) and is_declared(node)
+
+
+def is_declared(node: Node) -> bool:
+    return _derivation(node) is not None
 
 
 def _route(step: Step) -> Route | None:
@@ -172,10 +191,7 @@ def _route(step: Step) -> Route | None:
 
 def _derived(step: Step) -> Verdict | None:
     """None where the derivation needs the one dimension that decides the owner, and none does."""
-    node, find = step.node, _DERIVATIONS.get
-    operation = nodes.operation(node)
-    own = None if operation else find(nodes.function_class(node) or "")
-    derivation = own or find(nodes.name(node)) or find(operation)
+    derivation = _derivation(step.node)
     try:
         return UNKNOWN if derivation is None else derivation(step)
     except _NoAxisError:
@@ -188,6 +204,6 @@ def _crossed(step: Step) -> Routed:
     layouts = (Layout.of(line, step.shape, step.count) for line in lines)
     verdicts = [_derived(replace(step, layout=layout)) for layout in layouts]
     grids = [found.grid(step.input_shape) for found in verdicts if isinstance(found, Layout)]
-    if not grids:
-        return UNKNOWN
+    if SHARED in verdicts or not grids:
+        return SHARED if SHARED in verdicts else UNKNOWN
     return Claim(reduce(lambda first, second: np.where(first == second, first, NOBODY), grids))

@@ -38,8 +38,10 @@ _watermark = _Watermark()
 def may_have_hooks(graph: Graph) -> bool:
     if RemovableHandle.next_id != _watermark.hooks:
         return True
-    # Leaves outlive graphs, and have the highest sequence number.
-    return any(nodes.sequence_number(node) < _watermark.sequence_number for node in graph.order)
+    # Each thread numbers its nodes from zero. Leaves outlive graphs, and have no number.
+    recent = range(_watermark.sequence_number, nodes.next_sequence_number())
+    inner = (node for node in graph.order if nodes.operation(node) != "AccumulateGrad")
+    return any(nodes.sequence_number(node) not in recent for node in inner)
 
 
 def note_finished_pass() -> None:

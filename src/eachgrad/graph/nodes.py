@@ -171,12 +171,20 @@ class Saved:
     def read(self, node: Node, attribute: str, *, attached: bool = False) -> Any:
         """A custom Function's ``save_for_backward`` tuple is called ``tensors``."""
         prefix = "saved_" if is_custom(node) else "_saved_"
+        value = self._in_group(getattr, node, prefix + attribute)
+        return value if attached else _plain(value)
+
+    def call(self, node: Node, grads: Grads) -> Grads:
+        """What one of torch's own nodes gives, before autograd casts it or undoes broadcasting."""
+        results = self._in_group(node, *grads)
+        return results if isinstance(results, tuple) else (results,)
+
+    def _in_group(self, function: Any, *arguments: Any) -> Any:
         engine: Any = torch._C
         outer = engine._get_graph_exec_group()
         engine._set_graph_exec_group(self._group)
         try:
-            value = getattr(node, prefix + attribute)
-            return value if attached else _plain(value)
+            return function(*arguments)
         finally:
             engine._set_graph_exec_group(outer)
 

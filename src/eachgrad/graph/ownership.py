@@ -1,5 +1,6 @@
 """Ownership for a whole graph: derived wherever that is possible, and probed elsewhere."""
 
+from functools import partial
 from itertools import islice
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from eachgrad.graph.derive import INTERACTS, SHARED, UNKNOWN, Routed, Step, deri
 from eachgrad.graph.layout import Layout
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.probe import codes, probe
+from eachgrad.graph.scaling import Scaling, nonlinear_functions
 from eachgrad.graph.walk import Graph
 
 # An unknown node is often in the loss, where a short probe is cheap. Each further one is longer.
@@ -30,6 +32,7 @@ class Ownership:
         self.probe_passes = 0
         self.shares_activations = False  # Whether the shared region may hold samples' values.
         self.interaction: str | None = None  # A node in which one sample affects another.
+        self.nonlinear = nonlinear_functions(graph)  # Float16 scaling must pass these by.
         self._root, self._graph = root, graph
         self._probed: dict[Edge, Layout | None] = {}
         self._probe_nodes = _FIRST_PROBE_NODES
@@ -90,10 +93,13 @@ class Ownership:
         rest = (graph.edges(node) for node in graph.order[position:])
         candidates = (edges for edges in rest if not graph.weights.issuperset(edges))
         # Below the first node no gradient could be kept in range, and underflow reads as nobody's.
-        window, known = (1, self.layouts) if graph.has_float16 else (self._probe_nodes, None)
+        window, scaler = self._probe_nodes, None
+        if graph.has_float16:
+            known = graph.inputs, self.layouts, self.start.period
+            window, scaler = 1, partial(Scaling, *known, unscaled=self.nonlinear)
         edges = [
             edge for edges in islice(candidates, min(window, len(graph.order))) for edge in edges
         ]
-        self._probed.update(probe(self._root, graph, edges, self.start, known))
+        self._probed.update(probe(self._root, graph, edges, self.start, scaler))
         self._probe_nodes *= _PROBE_GROWTH
         self.probe_passes += len(codes(self.start.period))

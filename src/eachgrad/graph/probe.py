@@ -6,7 +6,7 @@ another, so a slice that two samples reach matches none. The test is for exact z
 any precision, and a sample with a huge gradient cannot hide one with a tiny gradient.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import combinations, count, islice
@@ -21,7 +21,7 @@ from eachgrad.graph.containment import FiniteInputs
 from eachgrad.graph.layout import NOBODY, Layout, Owners
 from eachgrad.graph.nodes import Edge, Grads, Node, Shape
 from eachgrad.graph.passes import nodes_that_run, visit_gradients
-from eachgrad.graph.scaling import Scaling
+from eachgrad.graph.scaling import Scaler, Scaling
 from eachgrad.graph.walk import Graph
 
 # One entry per dimension: the largest magnitude in each of its slices.
@@ -44,20 +44,20 @@ def probe(
     graph: Graph,
     edges: Sequence[Edge],
     start: Layout | None = None,
-    known: Mapping[Edge, Layout] | None = None,
+    scaler: Scaler | None = None,
 ) -> dict[Edge, Layout | None]:
     """Each edge's layout, or None where samples share it. ``start`` defaults to dimension 0.
 
-    Float16 gradients are kept from underflowing at the edges whose layouts are ``known``.
+    ``scaler``, given a pass's entry, keeps float16 gradients in range on their way to ``edges``.
     """
     start = start or Layout.along(tuple(root.shape), 0, len(root))
     table = codes(start.period)
-    passes = _profiles(root, start, graph, edges, table, known)
+    passes = _profiles(root, start, graph, edges, table, scaler)
     stand_ins = []
     if any(not part.isfinite().all() for one in passes for p in one.values() for part in p):
         for fill in _FILLS:
             with FiniteInputs(fill):
-                stand_ins.append(_profiles(root, start, graph, edges, table, known))
+                stand_ins.append(_profiles(root, start, graph, edges, table, scaler))
     runs = [passes, *stand_ins]
     return {
         edge: _layout(graph.shapes[edge], [[one.get(edge) for one in run] for run in runs], table)
@@ -71,7 +71,7 @@ def _profiles(
     graph: Graph,
     edges: Sequence[Edge],
     table: Tensor,
-    known: Mapping[Edge, Layout] | None,
+    scaler: Scaler | None,
 ) -> list[dict[Edge, Profile]]:
     # Unequal weights keep two samples' gradients from cancelling.
     weights = 1 + torch.rand(root.shape, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -85,15 +85,13 @@ def _profiles(
                 passes[-1][node, output] = _profile(grad)
         return None if scaling is None or node in by_node else scaling.rescaled(node, grads)
 
-    above = nodes_that_run(graph, by_node) if known else set()
+    above = nodes_that_run(graph, by_node) if scaler else set()
     passes: list[dict[Edge, Profile]] = []
     for members in table:
         passes.append({})
         cotangent = weights.view(-1, start.period, start.block) * members[:, None]
         cotangent = cotangent.view(root.shape).to(root)
-        scaling = (
-            Scaling(graph.inputs, known, start.period, {graph.root: cotangent}) if known else None
-        )
+        scaling = scaler({graph.root: cotangent}) if scaler else None
         visited = by_node.keys() | (scaling.visited & above if scaling else ())
         with scaling.following() if scaling else nullcontext():
             visit_gradients(cotangent, graph, visited, partial(note, scaling), retain_graph=True)

@@ -17,14 +17,18 @@ import torch
 from torch import Tensor
 
 from eachgrad.graph import nodes
+from eachgrad.graph.derive import is_declared
 from eachgrad.graph.layout import Layout
 from eachgrad.graph.nodes import Edge, Grads, Node
+from eachgrad.graph.walk import Graph, is_collective
+from eachgrad.precision import widened
 
 _NARROW = (torch.float16, torch.complex32)
 _SMALLEST_UNIT = 2.0**-80  # Also that of a gradient of zeros.
 _EXPONENT_BITS = 0x7F800000  # Of a float32.
 _LARGEST_LENGTH = 2.0**14
 _LARGEST_SUM = 2.0**11  # Leaves room for the activation that each term is multiplied by.
+_TRIAL_SIZES, _TOLERANCE = (1.0, 2.0**5, 2.0**10), 0.05
 
 _KEEP_SIZE = frozenset(
     """
@@ -33,6 +37,7 @@ _KEEP_SIZE = frozenset(
     ToCopy Transpose Unbind UnsafeSplit UnsafeView Unsqueeze View
     """.split()  # noqa: SIM905
 )
+_STEEP = frozenset({"Div", "Exp", "Log", "Log10", "Log1P", "Log2", "Sqrt"})
 _AVERAGES = frozenset({"Mean", "AvgPool2D", "AvgPool3D", "AdaptiveAvgPool2D", "AdaptiveAvgPool3D"})
 
 
@@ -40,10 +45,51 @@ def is_narrow(edge: Edge) -> bool:
     return nodes.metadata(edge).dtype in _NARROW
 
 
+def _has_any_gain(node: Node, edges: Sequence[Edge]) -> bool:
+    """Whether the node may take a gradient out of range in one step, as ``x * 1e-8`` does."""
+    operation = nodes.operation(node)
+    has_constant = sum(child is not None for child, _ in node.next_functions) == 1
+    if operation in _STEEP or (operation == "Mul" and has_constant):
+        return True
+    is_plain = operation in _KEEP_SIZE or operation in _AVERAGES or nodes.is_custom(node)
+    return not (is_plain or operation == "CopySlices" or any(map(is_narrow, edges)))
+
+
+def nonlinear_functions(graph: Graph) -> set[Node]:
+    """The custom Functions whose backward heeds a gradient's size, as one that clamps it does.
+
+    Only those that will be probed are tried. ``sample_dims`` promises a linear backward.
+    """
+    custom = filter(nodes.is_custom, graph.order if graph.has_float16 else ())
+    unknown = (node for node in custom if not (is_declared(node) or is_collective(node)))
+    return {node for node in unknown if graph.inputs[node] and not _is_linear(node, graph)}
+
+
+def _is_linear(node: Node, graph: Graph) -> bool:
+    generator, grads = torch.Generator().manual_seed(0), dict[int, Tensor]()
+    for edge in graph.edges(node):
+        values = torch.randn(graph.shapes[edge], generator=generator, device="cpu")
+        grads[edge[1]] = values.to(nodes.zeros(edge))
+
+    def results(size: float) -> Tensor:
+        given = [grads[k] * size if k in grads else None for k in range(nodes.output_count(node))]
+        found = (grad for grad in nodes.call(node, given) if grad is not None)
+        return (
+            torch.stack(
+                [torch.zeros((), device="cpu"), *(widened(g).abs().sum().cpu() for g in found)]
+            )
+            / size
+        )
+
+    found = torch.stack(list(map(results, _TRIAL_SIZES)))
+    differ = (found - found[0]).abs() > _TOLERANCE * found[0]
+    return not (differ & found.isfinite()).any()  # Overflow shows nothing.
+
+
 class Scaling:
     """The units of one backward pass over the edges in ``layouts``, which are in the pass's order.
 
-    A gradient arrives at ``entries`` from outside, at its true size.
+    A gradient arrives at ``entries`` from outside at its true size, and so at ``unscaled`` nodes.
     """
 
     def __init__(
@@ -53,6 +99,8 @@ class Scaling:
         count: int,
         entries: Mapping[Edge, Tensor],
         ends: Collection[Edge] = (),
+        *,
+        unscaled: Collection[Node],
     ) -> None:
         self._inputs = {node: inputs[node] for node, _ in layouts}
         self._layouts, self._count, self._ends = layouts, count, ends
@@ -61,17 +109,23 @@ class Scaling:
         # The node that chose the units of what a node receives, and of what it sends. None is one.
         self._sources: dict[Node, tuple[Node, Node]] = {}
         self._units: dict[Node, Tensor] = {}
+        self._redone: set[Node] = set()  # Their results are worked out again, in float32.
+        self._saved = nodes.Saved()
         self.sums = dict(entries)
         """What has arrived at a join, at its true size. It stays for ``ends``."""
         edges, arriving = defaultdict(list), defaultdict[Node, set[Node]](set)
         for edge in layouts:
             edges[edge[0]].append(edge)
         for node, children in self._inputs.items():
-            if len(arriving[node]) > 1:
+            if len(arriving[node]) > 1 or node in unscaled:
                 self._joins.add(node)
             source = None if node in self._joins else next(iter(arriving[node]), None)
-            if children and (length := self._length(node, edges[node])):
+            if children and node not in unscaled and (length := self._length(node, edges[node])):
                 self._lengths[node] = length
+            owned = [edge for edge in children.values() if edge in layouts and is_narrow(edge)]
+            if owned and _has_any_gain(node, edges[node]):
+                self._redone.add(node)
+                self._joins.update(child for child, _ in owned)
             self._sources[node] = source, node if node in self._lengths else source
             for child, _ in children.values():
                 arriving[child].add(self._sources[node][1])
@@ -79,7 +133,7 @@ class Scaling:
     @property
     def visited(self) -> set[Node]:
         """Those whose gradients must go through ``rescaled`` before they run."""
-        return self._joins.union(self._lengths)
+        return self._joins.union(self._lengths, self._redone)
 
     def units(self, node: Node) -> Tensor | None:
         """Of the gradients that ``rescaled`` has given the node: [N], or None for ones."""
@@ -88,9 +142,10 @@ class Scaling:
     @contextmanager
     def following(self) -> Iterator[set[int]]:
         """Add up what is sent to the joins. Yields the numbers of the hooks that do."""
-        senders = [
+        senders = {
             n for n, to in self._inputs.items() if any(e[0] in self._joins for e in to.values())
-        ]
+        }
+        senders -= self._redone
         with ExitStack() as hooks:
             handles = [node.register_hook(partial(self._send, node)) for node in senders]
             yield {hooks.enter_context(handle).id for handle in handles}
@@ -111,6 +166,9 @@ class Scaling:
         elif node in self._joins:
             for edge, grad in given.items():
                 found[edge[1]] = grad.to(nodes.metadata(edge).dtype)
+        if node in self._redone and given:
+            results = self._saved.call(node, [g if g is None else widened(g) for g in found])
+            self._send(node, results, found)
         return tuple(found)
 
     def times(self, edge: Edge, grad: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
@@ -129,15 +187,21 @@ class Scaling:
         units = self.units(node)
         for slot, edge in self._inputs[node].items():
             if edge[0] in self._joins and (grad := grads[slot]) is not None:
-                wide = torch.promote_types(grad.dtype, torch.float32)
+                like = nodes.metadata(edge)
+                wide = torch.promote_types(like.dtype, torch.float32)
+                if list(grad.shape) != like.shape:
+                    grad = grad.sum_to_size(like.shape)
                 grad = grad.to(wide) if units is None else self.times(edge, grad, units, wide)
                 self.sums[edge] = self.sums[edge] + grad if edge in self.sums else grad
 
     def _chosen(self, node: Node, grads: Mapping[Edge, Tensor], units: Tensor | None) -> Tensor:
         """The powers of two that bring the gradients to the node's length, or up to twice that."""
         length = self._lengths[node]
+        # A NaN may yet be masked out, so it must spoil nothing: it counts as zero where a gradient
+        # is first scaled, and further on it leaves the unit as it is.
+        if units is None:
+            grads = {edge: nodes.dense(grad).nan_to_num(0, 0, 0) for edge, grad in grads.items()}
         sizes = reduce(torch.maximum, (self._norms(edge, grad) for edge, grad in grads.items()))
-        # A NaN may yet be masked out, so it leaves the unit as it is.
         sizes = sizes.nan_to_num_(length, length)
         sizes = (sizes if units is None else sizes.mul_(units.to(sizes))).div_(length)
         bits = sizes.clamp_(_SMALLEST_UNIT, 1 / _SMALLEST_UNIT).view(torch.int32)
@@ -170,11 +234,10 @@ class Scaling:
 
     def _length(self, node: Node, edges: Sequence[Edge]) -> float | None:
         """The norm to give each sample's gradient at ``node``, unless it may stay as it is."""
-        narrow, operation = (
-            list(filter(is_narrow, self._inputs[node].values())),
-            nodes.operation(node),
-        )
-        is_cast = node in self._joins and any(map(is_narrow, edges))  # A join's sum is wide.
+        operation = nodes.operation(node)
+        narrow = list(filter(is_narrow, self._inputs[node].values()))
+        # A join's sum is wide, and a custom Function may narrow whatever it is given.
+        is_cast = (node in self._joins or nodes.is_custom(node)) and any(map(is_narrow, edges))
         if not narrow and not is_cast:
             return None
         length = self._middle(edges)

@@ -116,7 +116,7 @@ class _ShardedRegion(Region):
             failure = error
         failed = torch.tensor(failure is not None)
         for ranks in self.ranks:
-            failed = ranks.combined(failed.to(ranks.mesh.device_type))
+            failed = ranks.combined(failed.to(ranks.device_for()))
         if failed:
             raise failure or NotSeparable(
                 f"On another rank, one sample makes {nodes.name(replay.node)} return NaN, which "

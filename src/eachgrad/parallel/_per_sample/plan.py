@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property, partial
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -46,10 +47,10 @@ def _across_a_dimension(step: derive.Step) -> derive.Verdict:
     return step.unless(step.dim == step.node.dim)
 
 
-def _ranks_of(node: Node) -> list[Ranks]:
+def _ranks_of(node: Node, device: torch.device) -> list[Ranks]:
     kind = nodes.function_class(node)
     if kind in (FromLocal, ToLocal):
-        return [Ranks(node.spread.mesh, dim) for dim in range(node.spread.mesh.ndim)]
+        return [Ranks(node.spread.mesh, dim, device) for dim in range(node.spread.mesh.ndim)]
     if kind is Winner:
         return list(node.across)
     return [node.layout.ranks if kind in (Gather, Take) else node.ranks]
@@ -68,6 +69,7 @@ class _DerivedOwnership(Ownership):
 class ShardedPlan(Plan):
     def __init__(self, root: Tensor, parameters: Mapping[str, Tensor]) -> None:
         self._collectives: list[Node] = []
+        self._device = root.device
         try:
             super().__init__(root, parameters)
         except Exception:
@@ -94,11 +96,12 @@ class ShardedPlan(Plan):
     @property
     def ranks(self) -> list[Ranks]:
         """The mesh dimensions that the graph spans."""
-        return list(dict.fromkeys(r for node in self._collectives for r in _ranks_of(node)))
+        found = (r for node in self._collectives for r in _ranks_of(node, self._device))
+        return list(dict.fromkeys(found))
 
     @property
     def scaler(self) -> Scaler:
-        return partial(AgreedScaling, ranks=self.ranks)
+        return partial(AgreedScaling, ranks=self.ranks, unscaled=self.ownership.nonlinear)
 
     def _dissenters(self, outcome: object) -> list[int]:
         """A disagreement along one dimension of a mesh is passed on along the next."""

@@ -17,9 +17,9 @@ from eachgrad.parallel._ranks import Ranks
 
 
 class AgreedScaling(Scaling):
-    def __init__(self, *arguments: Any, ranks: Sequence[Ranks]) -> None:
+    def __init__(self, *arguments: Any, ranks: Sequence[Ranks], **options: Any) -> None:
         self._ranks = ranks
-        super().__init__(*arguments)
+        super().__init__(*arguments, **options)
 
     def times(self, edge: Edge, grad: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
         if not isinstance(grad, DTensor):
