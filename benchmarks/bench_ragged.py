@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils import rnn
 
 import eachgrad as eg
+from benchmarks import workloads
 from benchmarks.memory import peak_bytes
 from benchmarks.timing import interleaved
 
@@ -37,7 +38,7 @@ def mlp(*widths: int) -> nn.Sequential:
     return nn.Sequential(*[layer for pair in layers for layer in pair][:-1])
 
 
-def cnn(outputs: int) -> nn.Sequential:
+def small_cnn(outputs: int) -> nn.Sequential:
     stages = [
         nn.Sequential(nn.Conv2d(before, after, 3, 2, 1), nn.GroupNorm(4, after), nn.ReLU())
         for before, after in [(1, 16), (16, 32), (32, 64)]
@@ -68,13 +69,15 @@ def rows_per_person(batch: int, add_up: Callable[[Tensor, Tensor], Tensor]) -> P
 
 
 def patients_slices(batch: int) -> Problem:
-    model, sizes = cnn(1), record_sizes(batch, 12)
+    model, sizes = small_cnn(1), record_sizes(batch, 12)
     x = torch.randn(int(sizes.sum()), 1, 32, 32)
     return Problem(model, lambda: by_index_add((model(x)[:, 0] - 1).square(), sizes))
 
 
-def looped_loss(batch: int) -> Problem:
-    model, x, y = cnn(10), torch.randn(batch, 1, 32, 32), torch.randint(10, (batch,))
+def looped_loss(batch: int, is_small: bool) -> Problem:
+    """The loop's cost is the same for each record, so it weighs more beside a small model."""
+    model = small_cnn(10) if is_small else workloads.cnn(1).model
+    x, y = torch.randn(batch, 1 if is_small else 3, 32, 32), torch.randint(10, (batch,))
 
     def losses() -> Tensor:
         out = model(x)
@@ -144,7 +147,8 @@ PROBLEMS: dict[str, tuple[Callable[[int], Problem], int, float]] = {
     "segment_reduce": (partial(rows_per_person, add_up=by_segment_reduce), 128, 1.5),
     "split": (partial(rows_per_person, add_up=by_split), 128, 1.5),
     "patients' slices": (patients_slices, 16, 1.5),
-    "looped loss": (looped_loss, 128, 1.5),
+    "looped, small CNN": (partial(looped_loss, is_small=True), 128, 1.5),
+    "looped, CIFAR CNN": (partial(looped_loss, is_small=False), 32, 1.5),
     "masked head": (masked_head, 32, 1.5),
     "graphs": (graphs, 64, 1.5),
     "experts": (experts, 32, 1.5),
@@ -169,25 +173,26 @@ def compare(name: str, rounds: int) -> str:
     sizes = {"usual": steps["clipped"], "large": partial(clipped, large)}
     growth = interleaved(sizes | {"plain": partial(plain, large)}, rounds, warmups=1)
     memory = {key: peak_bytes(run) for key, run in (steps | sizes).items()}
+    large_cost = growth["large"].seconds / growth["plain"].seconds
     plain_growth = growth["plain"].seconds / cost["plain"].seconds
     return (
-        f"{name:18}{batch:6}{1000 * cost['plain'].seconds:10.1f}  {cost['clipped']!s:18}{target:<8}"
-        f"{memory['clipped'] / memory['plain']:<8.2f}{growth['large']!s:21}{plain_growth:<10.1f}"
-        f"{memory['large'] / memory['usual']:.1f}"
+        f"{name:19}{batch:6}{1000 * cost['plain'].seconds:10.1f}  {cost['clipped']!s:18}{target:<8}"
+        f"{memory['clipped'] / memory['plain']:<8.2f}{growth['large']!s:21}{plain_growth:<8.1f}"
+        f"{memory['large'] / memory['usual']:<8.1f}{large_cost:.2f}"
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=PROBLEMS)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     torch.manual_seed(0)
     print(f"On {torch.get_num_threads()} threads: median (quartiles)")
-    print(f"{'':36}{'over a plain step':34}at {GROWTH} times the batch")
+    print(f"{'':37}{'over a plain step':34}at {GROWTH} times the batch")
     print(
-        f"{'':18}{'batch':>6}{'plain, ms':>10}  {'time':18}{'target':8}{'memory':8}"
-        f"{'time':21}{'plain':10}memory"
+        f"{'':19}{'batch':>6}{'plain, ms':>10}  {'time':18}{'target':8}{'memory':8}"
+        f"{'time':21}{'plain':8}{'memory':8}over a plain step"
     )
     for name in [options.only] if options.only else PROBLEMS:
         print(compare(name, options.rounds), flush=True)

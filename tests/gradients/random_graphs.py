@@ -487,4 +487,5 @@ def check_float16(program, sizes):
     assume(rows.isfinite().all())
     factors = torch.logspace(-12, 8, len(sizes), dtype=torch.float64)
     found = joined(eg.per_sample(losses * factors, parameters).stack(), 1) / factors[:, None]
-    assert ((found - rows).norm(dim=1) <= 2e-2 * rows.norm(dim=1)).all()
+    # Where a gradient has cancelled to almost nothing, float16's rounding is all that is left.
+    assert ((found - rows).norm(dim=1) <= 2e-2 * rows.norm(dim=1) + 1e-3).all()

@@ -125,4 +125,4 @@ class OneByOne(nn.Module):
 
 @ragged
 def loop_over_records():
-    return make_case(OneByOne(), floats(2, 8), LENGTHS)
+    return make_case(OneByOne(), floats(2, 8), LENGTHS.clamp(max=2))

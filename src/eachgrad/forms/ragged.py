@@ -5,83 +5,20 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from math import prod
-from typing import TypeAlias
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from eachgrad.forms import base
 from eachgrad.forms.base import Form, PerSampleMap
 from eachgrad.forms.dense import Dense
-from eachgrad.forms.moved import Moved, Reshape, move
+from eachgrad.forms.moved import Move, Moved, Piece, Reshape, move
 from eachgrad.forms.outer import Outer
 from eachgrad.forms.patches import Patches
 from eachgrad.forms.rows import Rows
-from eachgrad.forms.standardised import Standardised
+from eachgrad.forms.terms import Indices, Part, buckets, leaf_of
 from eachgrad.forms.total import Total, combine
-from eachgrad.kernels.devices import chunk_values
 from eachgrad.kernels.indices import sent
-
-Indices: TypeAlias = NDArray[np.int64]
-
-_SMALLEST_SHARE = 0.875  # Of its bucket's largest sample, that a sample holds.
-_FREE_PADDING = 2**17  # Values that cost less than one more bucket's calls would.
-
-
-@dataclass(frozen=True, eq=False)
-class Part:
-    """``form[k]`` is one term of the gradient of sample ``owners[k]``."""
-
-    form: Form
-    owners: Indices
-
-    @cached_property
-    def index(self) -> Tensor:
-        return self._tensor(self.owners)
-
-    @cached_property
-    def groups(self) -> tuple[Indices, Indices, Indices]:
-        """The terms in their owners' order, the samples that have any, and where theirs begin."""
-        order = np.argsort(self.owners, kind="stable")
-        ordered = self.owners[order]
-        starts = np.flatnonzero(np.diff(ordered, prepend=-1, append=-1))
-        return order, ordered[starts[:-1]], starts
-
-    def spans(self, samples: Indices) -> tuple[Indices, Indices]:
-        """Where each sample's terms begin in that order, and how many it has."""
-        _, members, starts = self.groups
-        first, last = (starts[members.searchsorted(samples, side)] for side in ("left", "right"))
-        return first, last - first
-
-    def taken(self, terms: Indices, owners: Indices) -> "Part":
-        index = self._tensor(terms)
-        return Part(self.form.map(lambda tensor: tensor.index_select(0, index)), owners)
-
-    def padded(self, samples: Indices) -> Form:
-        """The gradients of ``samples``, each with as many terms as the largest has."""
-        leaf, (first, sizes) = leaf_of(self.form), self.spans(samples)
-        places = np.arange(max(sizes.max(), 1))
-        terms = self.groups[0].take(first[:, None] + places, mode="clip").ravel()
-        absent = np.flatnonzero(places >= sizes[:, None])
-        if len(absent) or (np.diff(terms) != 1).any():
-            index, gaps = self._tensor(terms), self._tensor(absent)
-            form = self.form.map(lambda t: t.index_select(0, index).index_fill_(0, gaps, 0))
-        else:
-            form = self.form.select(slice(terms[0], terms[-1] + 1))
-        if len(places) == 1:
-            return form
-        if isinstance(leaf, Outer):
-            return form.map(
-                lambda t: t.unflatten(0, (len(samples), -1)).movedim(1, -3).flatten(-3, -2)
-            )
-        if isinstance(leaf, (Rows, Patches)):
-            return form.map(lambda t: t.unflatten(0, (len(samples), -1)).flatten(1, 2))
-        return Dense(form.dense().unflatten(0, (len(samples), -1)).sum(1))
-
-    def _tensor(self, values: Indices) -> Tensor:
-        return sent(values, self.form.device)
 
 
 @dataclass(frozen=True)
@@ -140,29 +77,49 @@ class Ragged(Form):
         return Ragged(tuple(parts), len(chosen)) if parts else _zeros(self, len(chosen))
 
     def compacted(self) -> Form:
-        if len(self.parts) == 1 and len(self.parts[0].owners) == 1:
-            return self.through(lambda form: form.compacted())
+        (part, *others), size = self.parts, prod(self.shape)
         held = sum(map(Tensor.numel, self.tensors()))
-        return Dense(self.dense()) if self.count * prod(self.shape) <= held else self
+        if not others and (terms := part.written_out()) is not None:
+            return pooled(terms, part.owners, self.count)
+        return Dense(self.dense()) if self.count * size <= held else self
 
     def padded(self) -> Form:
         """An ordinary form, in which every sample is as large as the largest."""
         return combine([part.padded(np.arange(self.count)) for part in self.parts])
 
     def dense(self) -> Tensor:
-        return self._by_sample(lambda form: form.dense(), self.shape)
+        return self._by_sample(_dense, self.shape)
 
     def squared_norms(self, keep: Tensor | None) -> Tensor:
-        return self._by_sample(lambda form: form.squared_norms(keep), ())
+        if views := self._views:
+            return self._total(
+                inner.squared_norms(None if keep is None else how.view(keep, inner.shape))
+                for how, inner in views
+            )
+        tuned = self.parts[0].tuned_norms() if keep is None and len(self.parts) == 1 else None
+        if tuned is None:
+            return self._by_sample(lambda form: form.squared_norms(keep), ())
+        done, norms = tuned[0], tuned[1].new_zeros(self.count)
+        norms[sent(done, self.device)] = tuned[1]
+        if len(done) < len(members := self.parts[0].groups[1]):
+            rest = sent(np.setdiff1d(members, done, assume_unique=True), self.device)
+            norms[rest] = self.select(rest).squared_norms(None)
+        return norms
 
     def sum_of_squares(self) -> Tensor:
         return self._total(form.sum_of_squares() for _, form in self._buckets())
 
     def weighted_sum(self, weights: Tensor | None) -> Tensor:
-        return self._total(
-            p.form.weighted_sum(None if weights is None else weights[p.index].to(p.form.dtype))
-            for p in self.parts
-        )
+        if len(views := self._views) > 1:  # Or each expert would fill a tensor of them all.
+            total = self.tensors()[0].new_zeros(self.shape, dtype=self.dtype)
+            for piece, inner in views:
+                assert isinstance(piece, Piece)
+                place = piece._cut(total, piece.dim)
+                place.copy_(inner.weighted_sum(weights).reshape(place.shape))
+            return total
+        for how, inner in views:
+            return how.undo(inner.weighted_sum(weights)[None])[0]
+        return self._total(term for part in self.parts for term in part.weighted_sums(weights))
 
     def dot(self, direction: Tensor) -> Tensor:
         total = direction.new_zeros(self.count)
@@ -170,13 +127,28 @@ class Ragged(Form):
             total.index_add_(0, part.index, part.form.dot(direction.to(part.form.dtype)).to(total))
         return total
 
+    @cached_property
+    def _views(self) -> list[tuple[Move, "Ragged"]]:
+        """The gradients as each view of the parameter has them, if no two views overlap."""
+        groups: dict[tuple[Move, tuple[int, ...]], list[Part]] = defaultdict(list)
+        for part in self.parts:
+            if not isinstance(form := part.form, Moved):
+                return []
+            groups[form.move, form.inner.shape].append(Part(form.inner, part.owners))
+        pieces = [how for how, _ in groups if isinstance(how, Piece)]
+        taken = [index for piece in pieces for index in piece.indices]
+        apart = len({piece.dim for piece in pieces}) == 1 and len(set(taken)) == len(taken)
+        if len(groups) > 1 and not (apart and len(pieces) == len(groups)):
+            return []
+        return [(how, Ragged(tuple(parts), self.count)) for (how, _), parts in groups.items()]
+
     def _total(self, terms: Iterator[Tensor]) -> Tensor:
         return reduce(Tensor.add_, terms, next(terms).to(self.dtype))
 
     def _by_sample(self, read: Callable[[Form], Tensor], shape: tuple[int, ...]) -> Tensor:
         results = self.tensors()[0].new_zeros(self.count, *shape, dtype=self.dtype)
         for samples, form in self._buckets():
-            results.index_copy_(0, self.parts[0]._tensor(samples), read(form).to(results))
+            results.index_copy_(0, sent(samples, self.device), read(form).to(results))
         return results
 
     def _buckets(self) -> Iterator[tuple[Indices, Form]]:
@@ -185,50 +157,23 @@ class Ragged(Form):
 
     @cached_property
     def _plan(self) -> list[tuple[Indices, list[Part]]]:
-        """Each bucket's samples, which have terms in the same parts and hold about as much."""
-        sizes, kinds, fresh = np.zeros(self.count, int), np.zeros(self.count, int), 1
-        for part in self.parts:
-            _, members, starts = part.groups
-            values = sum(map(Tensor.numel, part.form.tensors())) // len(part.owners)
-            sizes[members] += np.diff(starts) * max(values, 1)
-            kinds[members] = fresh + np.unique(kinds[members], return_inverse=True)[1]
-            fresh += len(members)
-        parts_of: dict[int, list[Part]] = defaultdict(list)
-        for part in self.parts:
-            for kind in np.unique(kinds[part.groups[1]]).tolist():
-                parts_of[kind].append(part)
-        order = np.lexsort((sizes, kinds))
-        return [
-            (np.sort(alike[run]), parts_of[kind])
-            for alike in np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1)
-            if (kind := int(kinds[alike[0]]))
-            for run in _runs(sizes[alike], self.device)
-        ]
+        return buckets(self.parts, self.count)
 
 
-def _runs(sizes: Indices, device: torch.device) -> Iterator[slice]:
-    """Cut ascending sizes into runs that need little padding, each within a chunk."""
-    most, free = chunk_values(base.CHUNK_VALUES, device), chunk_values(_FREE_PADDING, device)
-    stop = len(sizes)
-    while stop:
-        largest = int(sizes[stop - 1])
-        smaller = sizes[max(stop - max(most // largest, 1), 0) : stop][::-1]
-        is_cheap = ((largest - smaller).cumsum() <= free) | (smaller >= _SMALLEST_SHARE * largest)
-        length = int(is_cheap.sum())
-        yield slice(stop - length, stop)
-        stop -= length
+def _dense(form: Form) -> Tensor:
+    return form.weighted_sum(None)[None] if form.count == 1 else form.dense()
 
 
 def pooled(form: Form, owners: Indices, count: int) -> Form:
     """``count`` gradients: the sums of ``form[k]`` by ``owners[k]``, without negative owners."""
     part = Part(form, owners)
-    if len(kept := np.flatnonzero(owners >= 0)) < len(owners):
+    if isinstance(form, Dense) and len(owners) >= count:
+        return Dense(part.sums(form.dense(), count))
+    if len(owners) and owners.min() < 0:
+        (kept,) = (owners >= 0).nonzero()
         part = part.taken(kept, owners[kept])
-    if not len(kept):
+    if not len(part.owners):
         return _zeros(form, count)
-    if isinstance(form, Dense) and len(kept) >= count:
-        sums = form.grads.new_zeros(count, *form.shape, dtype=form.dtype)
-        return Dense(sums.index_add_(0, part.index, part.form.dense()))
     terms = part.form.parts if isinstance(part.form, Total) else [part.form]
     return Ragged(tuple(Part(term, part.owners) for term in terms), count)
 
@@ -249,25 +194,24 @@ def added(forms: Sequence[Form]) -> Form:
     return Ragged((*parts, *(Part(form, np.arange(count)) for form in others)), count)
 
 
-def leaf_of(form: Form) -> Form:
-    return leaf_of(form.inner) if isinstance(form, (Moved, Standardised)) else form
-
-
 def _kind(form: Form) -> Hashable | None:
     """The parts of one kind join into one."""
     if isinstance(form, Moved):
         return (inner := _kind(form.inner)) and (form.move, inner)
+    if isinstance(form, Patches):
+        return form.geometry, form.gradient, form.images.shape[1:], form.grads.shape[1:]
     joins = isinstance(form, (Dense, Rows)) or (isinstance(form, Outer) and len(form.shape) == 2)
     return (type(form), form.shape) if joins else None
 
 
 def _joined(parts: Sequence[Part]) -> tuple[Form, Indices]:
-    """One term for each of all the parts' positions or look-ups."""
+    """All the parts' terms. Each position or look-up becomes one of its own."""
     if len(parts) == 1:
         return parts[0].form, parts[0].owners
-    if isinstance(leaf_of(parts[0].form), Dense):
-        grads = torch.cat([part.form.tensors()[0] for part in parts])
-        return parts[0].form.map(lambda _: grads), np.concatenate([p.owners for p in parts])
+    if isinstance(leaf_of(parts[0].form), (Dense, Patches)):
+        columns = zip(*(part.form.tensors() for part in parts), strict=True)
+        joined = map(torch.cat, columns)  # `map` takes these forms' tensors in their order.
+        return parts[0].form.map(lambda _: next(joined)), np.concatenate([p.owners for p in parts])
     owners = [part.owners.repeat(part.form.tensors()[0].shape[1]) for part in parts]
     as_one_sample = combine([part.form.map(lambda t: t.flatten(0, 1)[None]) for part in parts])
     return as_one_sample.map(lambda tensor: tensor[0].unsqueeze(1)), np.concatenate(owners)

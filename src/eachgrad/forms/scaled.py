@@ -10,8 +10,9 @@ from eachgrad.forms.base import Form, PerSampleMap
 from eachgrad.forms.dense import Dense
 from eachgrad.forms.outer import Outer
 from eachgrad.forms.patches import Patches
-from eachgrad.forms.ragged import Part, Ragged, leaf_of
+from eachgrad.forms.ragged import Ragged
 from eachgrad.forms.rows import Rows
+from eachgrad.forms.terms import Part, leaf_of
 
 
 @dataclass(frozen=True)

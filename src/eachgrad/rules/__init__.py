@@ -5,6 +5,7 @@ from eachgrad.rules import (  # noqa: F401  (importing registers the rules)
     broadcast,
     convolution,
     embedding,
+    experts,
     linear,
     normalisation,
     recurrent,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from eachgrad.forms import Form, Reshape, Rows, move
 from eachgrad.graph.families.segments import bag_sizes
-from eachgrad.graph.layout import NOBODY
+from eachgrad.graph.layout import NOBODY, agree
 from eachgrad.kernels.indices import sent
 from eachgrad.rules.registry import rule
 from eachgrad.rules.site import Site
@@ -27,10 +27,19 @@ def _along_the_indices(site: Site) -> bool:
     return site.along(*range(len(site.output_shape) - len(site.shape) + 1))
 
 
+def _can_count(site: Site) -> bool:
+    """A look-up that nobody's loss uses still counts in its record, which may not be known."""
+    owners = site._piece_owners
+    if site.saved("scale_grad_by_freq") and owners is not None and NOBODY in owners:
+        is_batch = len(owners) == site._samples and agree(owners, np.arange(len(owners)))
+        return is_batch and _along_the_indices(site)
+    return _along_the_indices(site)
+
+
 @rule(
     "EmbeddingBackward0",
     0,
-    when=_along_the_indices,
+    when=_can_count,
     reads=["indices", "padding_idx", "scale_grad_by_freq"],
 )
 def embedding(site: Site) -> Form:
@@ -80,23 +89,26 @@ _BAG = ["indices", "offsets", "mode", "padding_idx", "per_sample_weights", "resu
 
 @rule("EmbeddingBagBackward0", 0, when=_unscaled_bags, reads=[*_BAG, "scale_grad_by_freq"])
 def embedding_bag(site: Site) -> Form:
-    indices, grad, padding = site.saved("indices").long(), site.grad, site.saved("padding_idx")
+    grad, weights, rows = site.grad, site.saved("per_sample_weights"), site.shape[0]
+    indices = site.saved("indices").long()
     lengths = bag_sizes(site.saved("offsets"), len(grad), len(indices))
-    bags = sent(np.arange(len(grad)).repeat(lengths), grad.device)
-    indices = indices[: len(bags)]
-    counted = indices != padding
-    sizes = grad.new_zeros(len(grad)).index_add_(0, bags, counted.to(grad.dtype))[:, None]
+    counted: slice | Tensor = slice(lengths.sum())
+    if site.saved("padding_idx") >= 0:
+        (places,) = (indices[counted] != site.saved("padding_idx")).cpu().numpy().nonzero()
+        lengths = np.diff(places.searchsorted(lengths.cumsum()), prepend=0)
+        counted = sent(places, grad.device)
+    indices = indices[counted]
+    sizes = sent(lengths, grad.device)[:, None]
     if site.saved("mode") == _MAX:
         return _maximum_of_bags(site, grad.masked_fill(sizes == 0, 0))
-    values = (grad / sizes.clamp(min=1) if site.saved("mode") == _MEAN else grad).index_select(
-        0, bags
-    )
-    if site.saved("per_sample_weights") is not None:
-        values *= site.saved("per_sample_weights")[: len(bags), None]
-    owners = site._owners(0).repeat(lengths)
-    if padding >= 0:
-        owners = np.where(counted.cpu().numpy(), owners, NOBODY)
-    return site._pooled(Rows(indices[:, None], values[:, None], site.shape[0]), owners)
+    grad = grad / sizes.clamp(min=1) if site.saved("mode") == _MEAN else grad
+    if weights is None and lengths.min() == lengths.max() > 0:  # Then no value need be copied.
+        values = grad[:, None].expand(-1, lengths[0], -1)
+        return site._pooled(Rows(indices.reshape(len(grad), -1), values, rows), site._owners(0))
+    values = grad.repeat_interleave(sizes[:, 0], 0, output_size=len(indices))
+    values = values if weights is None else values.mul_(weights[counted, None])
+    terms = Rows(indices[:, None], values[:, None], rows)
+    return site._pooled(terms, site._owners(0).repeat(lengths))
 
 
 def _maximum_of_bags(site: Site, grad: Tensor) -> Form:

@@ -155,8 +155,12 @@ class Site:
 
     def _pooled(self, terms: Form, owners: Grid) -> Form:
         """For a rule to return, if it knows which sample owns each of ``terms``."""
-        self._finished = pooled(terms, owners, self._samples)
-        return self._finished
+        return self._finish(pooled(terms, owners, self._samples))
+
+    def _finish(self, form: Form) -> Form:
+        """For a rule to return, if ``form`` already has the N samples' gradients."""
+        self._finished = form
+        return form
 
     def _apply(self, compute: Callable[["Site"], Form]) -> Form:
         """The N samples' gradients. A rule takes each piece of a ragged sample for a sample."""

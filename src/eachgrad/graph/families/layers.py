@@ -33,7 +33,24 @@ def product(step: Step) -> Verdict:
     dim = inputs[step.slot].find(output[step.dim])
     if dim < 0 and inputs[step.slot] == "kj" and follows_sparse_matrix(step):
         return UNKNOWN  # A batch of graphs has one adjacency matrix, with a block for each.
+    if dim < 0 and _attends_within_a_record(step):
+        return UNKNOWN
     return SHARED if dim < 0 else step.to(dim)
+
+
+def _attends_within_a_record(step: Step) -> bool:
+    """As where a loop over the records keeps each one's last token. No stranger's NaN is there."""
+    if step.layout.sole is None or nodes.operation(step.node) != "Bmm":
+        return False
+    return bool(step.saved("self" if step.slot else "mat2").isfinite().all())
+
+
+@derives("GroupedMm")
+def product_by_expert(step: Step) -> Verdict:
+    """Runs of the rows of a matrix, each times its own of a stack of matrices."""
+    if step.dim != 0 or len(step.shape) != 2 or len(step.setting("mat2_sym_sizes")) != 3:
+        return UNKNOWN
+    return SHARED if step.slot else step.to(0)
 
 
 @derives("Convolution")
