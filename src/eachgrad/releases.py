@@ -38,6 +38,11 @@ def dtensor_has_second_derivatives() -> bool:
     return _release() >= (2, 13)
 
 
+def graph_keeper(root: torch.Tensor) -> torch.Tensor | None:
+    """What to hold beside a graph's nodes. In 2.10 a custom Function's does not keep it alive."""
+    return root if _release() < (2, 13) else None
+
+
 def is_exporting() -> bool:
     """Under 2.10's ``torch.compile``, torch's own function always says yes."""
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
