@@ -219,6 +219,7 @@ ROUTED = {
     "masked_scatter": lambda t: t(3, 3).masked_scatter(MASK, t(7)),
     "two indices": lambda t: t(3, 6, 3)[ORDER, IDS[0]],
     "index_put": lambda t: t(3, 3).index_put((ORDER[:2],), t(2, 3)),
+    "index_put nowhere": lambda t: t(3, 3).index_put((ORDER[:0],), t(1)),
     "index_put mask": lambda t: t(3, 3, 3).index_put((MASK,), t(6, 3), accumulate=True),
     "index_put inside": lambda t: changed(t(3, 6), lambda x: x.__setitem__((..., ORDER), t(3, 1))),
     "index_add rows": lambda t: t(3, 3).index_add(0, GROUPS, t(6, 3)),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from eachgrad.graph.derive import SHARED, UNKNOWN, Claim, Routed, Step, Verdict, derives, routes
-from eachgrad.graph.layout import NOBODY, Grid, agree, collapsed, stretched, varying
+from eachgrad.graph.layout import NOBODY, Grid, Layout, agree, collapsed, stretched, varying
 from eachgrad.graph.nodes import Shape
 
 _PUTS = "IndexPut IndexPutImpl UnsafeIndexPut"
@@ -41,6 +41,8 @@ def _lined_up(key: tuple[Any, ...], grid: Grid) -> tuple[tuple[Any, ...], Grid]:
 
 def unbroadcast(grid: Grid, shape: Shape) -> Claim | Verdict:
     """The owners of a tensor of ``shape`` that was broadcast to elements with these owners."""
+    if not grid.size:
+        return Layout.whole(NOBODY)
     grid = grid.reshape((1,) * (len(shape) - grid.ndim) + grid.shape)
     added = grid.ndim - len(shape)
     one = collapsed(grid, [dim for dim in varying(grid) if dim < added or shape[dim - added] == 1])
