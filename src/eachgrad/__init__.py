@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         explain,
         per_sample,
     )
+    from eachgrad.gradients.record_losses import per_record
     from eachgrad.kernels import tuned_kernels
     from eachgrad.privacy import PrivateTrainer
 
@@ -35,6 +36,7 @@ __all__ = [
     "explain",
     "ggn",
     "hessian",
+    "per_record",
     "per_sample",
     "tuned_kernels",
 ]
@@ -45,6 +47,7 @@ _HOMES = {
     "PrivateTrainer": "privacy",
     "ggn": "curvature",
     "hessian": "curvature",
+    "per_record": "gradients.record_losses",
     "tuned_kernels": "kernels",
 }
 
