@@ -112,9 +112,8 @@ def private_step(model, dataset, batch_losses, **options) -> Counts:
     """
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=True)
     settings = {"max_norm": 1.0, "delta": 1e-5, "steps": 40, "noise_multiplier": 1.0} | options
-    trainer = eachgrad.PrivateTrainer(
-        model, optimizer, dataset, batch_losses, batch_size=len(dataset), **settings
-    )
+    settings.setdefault("batch_size", len(dataset))
+    trainer = eachgrad.PrivateTrainer(model, optimizer, dataset, batch_losses, **settings)
     with (
         mock.patch("eachgrad.privacy.checks.policy.Policy._compare") as compare,
         mock.patch.object(torch, "get_device_module", return_value=torch.cpu),

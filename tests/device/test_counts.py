@@ -80,6 +80,17 @@ def test_a_step_never_waits_widens_a_product_or_sends_noise(problem, options):
     assert counts.launches["_scaled_dot_product_flash_attention"] <= 2
 
 
+@pytest.mark.parametrize("micro_batch", [None, 3])
+@pytest.mark.parametrize("problem", PROBLEMS)
+def test_a_step_on_people_never_waits(problem, micro_batch):
+    model, inputs = built(problem)
+    options = {"user_ids": [0, 1, 1, 1, 1, 2, 2], "batch_size": 3, "micro_batch": micro_batch}
+    dataset = TensorDataset(torch.cat([inputs, inputs[:1]]))
+    counts = private_step(model, dataset, lambda batch: model(*batch), **options)
+    assert counts.waits == []
+    assert counts.widest_float32_factor < SMALL
+
+
 def test_the_count_sees_each_of_those_faults():
     model, inputs = built("images")
     with eg.tuned_kernels(False):

@@ -20,6 +20,8 @@ from benchmarks.ranks import Group, Traffic
 from eachgrad.parallel import reduce
 from tests.parallel.models import UNet
 from tests.parallel.oracle import SPLITS, assert_same, randn, sharded_copy, unsettled, whole
+from tests.privacy.helpers import clipped, movement
+from tests.privacy.people import IDS, Clinic
 
 WAYS = ["batch", *SPLITS]
 
@@ -73,6 +75,27 @@ def test_a_masked_noisy_run_matches_one_process(mesh, way):
     trainer_for(trained, data, micro_batch=2, **options).fit(progress=False)
     assert_same(trained.state_dict(), alone(model, data, **options))
     assert not torch.equal(weights_of(trained), weights_of(model))
+
+
+@pytest.mark.ranks(1, 2, 3)
+def test_people_are_clipped_once_on_any_number_of_ranks(mesh):
+    clinic = Clinic(crops=True)
+    expected = clipped(clinic.gradients(), 0.5).sum(0)
+    trainer = clinic.trainer(max_norm=0.5, micro_batch=4)
+    torch.testing.assert_close(movement(clinic.model, trainer.step), expected)
+    if mesh.size() > 1:
+        with pytest.raises(eg.InvalidArgument, match="settings differ"):
+            clinic.trainer(user_ids=IDS[::-1] if dist.get_rank() else IDS)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.ranks(2)
+def test_a_run_on_people_matches_one_process(mesh, way):
+    model, data = small_model(), small_data()
+    options = {"user_ids": [n * n % 11 for n in range(24)], "max_per_user": 4, "batch_size": 4}
+    trained = spread(model, mesh, way)
+    trainer_for(trained, data, micro_batch=3, **options).fit(progress=False)
+    assert_same(trained.state_dict(), alone(model, data, **options))
 
 
 def train_a_unet(mesh, way):

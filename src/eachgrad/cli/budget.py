@@ -16,7 +16,8 @@ examples:
   eachgrad budget --dataset-size 50000 --batch-size 1000 --epochs 40 --delta 1e-5 \\
       --noise-multiplier 1.54
   eachgrad budget --dataset-size 50,000 --batch-size 1e3 --steps 2000 --delta 1/100000 \\
-      --epsilon 3 --json"""
+      --epsilon 3 --json
+  eachgrad budget --people 4000 --batch-size 200 --epochs 20 --delta 1e-5 --epsilon 3"""
 _GROUPS = re.compile(r"[1-9]\d{0,2}([,. '’_])(?:\d{2,3}\1)*\d{3}((?!\1)[.,]\d*)?")  # noqa: RUF001
 _POWER = re.compile(r"(?:(?<=\d) ?[x×*] ?|^)10 ?(?:\^|\*\*) ?\(?([-+]?\d+)\)?$")
 _SUFFIXES = {"k": 10**3, "K": 10**3, "M": 10**6}
@@ -28,21 +29,30 @@ def add_commands(commands: Any) -> None:
         help="give epsilon for a noise level, or the noise for an epsilon",
         description="Plan a DP-SGD run with Poisson sampling, exactly as PrivateTrainer would.\n"
         "Print its epsilon (rounded up), delta, noise multiplier, sample rate and steps.\n"
-        "The guarantee is (epsilon, delta) for adding or removing one record.",
+        "The guarantee is (epsilon, delta) for adding or removing one record, or one person.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument(
-        "--dataset-size", type=_whole, required=True, metavar="N", help="number of records"
+    size = parser.add_mutually_exclusive_group(required=True)
+    size.add_argument("--dataset-size", type=_whole, metavar="N", help="number of records")
+    size.add_argument(
+        "--people",
+        type=_whole,
+        metavar="N",
+        help="number of people, for a run with user_ids; their items do not change epsilon",
     )
     parser.add_argument(
-        "--batch-size", type=_whole, required=True, metavar="N", help="expected records per step"
+        "--batch-size",
+        type=_whole,
+        required=True,
+        metavar="N",
+        help="expected records, or people, per step",
     )
     parser.add_argument(
         "--delta",
         type=_real,
         required=True,
-        help="the guarantee's delta; keep it well below 1 / dataset size",
+        help="the guarantee's delta; keep it well below 1 / (records or people)",
     )
     length = parser.add_mutually_exclusive_group(required=True)
     length.add_argument("--epochs", type=_real, help="expected passes over the data")
@@ -66,10 +76,12 @@ def _run(arguments: argparse.Namespace) -> None:
     from eachgrad.privacy.budget import Budget
     from eachgrad.privacy.progress import rounded_up
 
+    counts_people = arguments.people is not None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         budget = Budget.create(
-            dataset_size=arguments.dataset_size,
+            dataset_size=arguments.people if counts_people else arguments.dataset_size,
+            unit="people" if counts_people else "records",
             batch_size=arguments.batch_size,
             delta=arguments.delta,
             epochs=arguments.epochs,
@@ -80,13 +92,15 @@ def _run(arguments: argparse.Namespace) -> None:
     for warning in caught:
         print(f"eachgrad: warning: {warning.message}", file=sys.stderr)
     epsilon = budget.epsilon()
-    facts = {
+    facts: dict[str, object] = {
         "epsilon": epsilon if math.isfinite(epsilon) else None,
         "delta": budget.delta,
         "noise_multiplier": budget.noise_multiplier,
         "sample_rate": budget.sample_rate,
         "steps": budget.steps,
     }
+    if counts_people:
+        facts["protects"] = "one person"
     if arguments.json:
         print(json.dumps(facts))
         return

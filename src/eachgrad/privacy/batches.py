@@ -1,9 +1,12 @@
 """Fetching records and collating them into batches."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import chain, islice
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,18 +19,28 @@ from torch.utils.data import (
     default_collate,
 )
 
-from eachgrad.errors import InvalidArgument
-from eachgrad.privacy.checks.collation import Collate, Collated, Record, collated, stacked
+from eachgrad.errors import EachgradError, InvalidArgument
+from eachgrad.privacy.checks.collation import (
+    Collate,
+    Collated,
+    Member,
+    Notes,
+    Record,
+    collated,
+    stacked,
+)
 from eachgrad.privacy.held_generators import HeldGenerators, start_worker
+from eachgrad.privacy.mechanism.keystream import Stream
 from eachgrad.privacy.randomness import seeded
 from eachgrad.privacy.transfer import Ahead, Parcel, can_pin, to_device
 
 
 class Request(NamedTuple):
-    """One micro-batch: its records, and the seed of their random transforms in a seeded run."""
+    """Records to read together, and the seed of their random transforms in a seeded run."""
 
     indices: Tensor
-    seed: int | None
+    seed: int | None = None
+    members: tuple[Member, ...] = ()  # For people, the items to read.
 
 
 def dataset_size(dataset: Any) -> int:
@@ -57,6 +70,49 @@ class Records(Dataset[Any]):
     dataset: Any
     collate_fn: Collate | None
     views: int
+    micro_batch: int | None = None
+
+    unit: ClassVar[str] = "records"
+
+    @property
+    def size(self) -> int:
+        return len(self.dataset)
+
+    @property
+    def most_in_a_pass(self) -> int:
+        return self.micro_batch or sys.maxsize
+
+    def settings(self) -> dict[str, object]:
+        """What a resumed run must share with the saved one, for ε to be of the same records."""
+        return {"len(dataset)": self.size}
+
+    def require_size(self, size: int) -> None:
+        if len(self.dataset) != size:
+            raise EachgradError(
+                f"The dataset had {size} records and now has {len(self.dataset)}. Keep it fixed "
+                "for the whole run."
+            )
+
+    def requests(self, indices: Tensor, stream: Stream) -> list[Request]:
+        """How to read the records that were drawn from ``stream``."""
+        pieces = indices.split(self.micro_batch) if self.micro_batch else [indices]
+        return [Request(piece) for piece in pieces if len(piece)]
+
+    def sample(self, requests: list[Request]) -> Request:
+        """The one to check a step on, even if it has none."""
+        return requests[0]._replace(seed=None) if requests else Request(torch.tensor([0]))
+
+    def alone(self, index: int, notes: Notes) -> Request:
+        """One record of the batch that has these notes."""
+        return Request(torch.tensor([index]))
+
+    def company(self, indices: list[int], notes: Notes, least: int) -> list[Record]:
+        """A batch's records, and others if they are too few to compare."""
+        return list(map(self.read, chain(indices, self._others(indices, least))))
+
+    def _others(self, indices: list[int], least: int) -> Iterator[int]:
+        others = (index for index in range(self.size) if index not in indices)
+        return islice(others, max(0, least - len(indices)))
 
     def read(self, index: int) -> Record:
         """Each read of a dataset with a random transform is another view of the record."""
@@ -71,18 +127,30 @@ class Records(Dataset[Any]):
         return HeldGenerators(self.dataset)
 
     def batch(self, indices: Tensor, seed: int | None = None) -> Collated:
-        if self.collate_fn in (None, default_collate):
-            batch = _gather(self.dataset, indices.repeat_interleave(self.views))
-            if batch is not None:
-                return stacked(batch, len(indices), self.views)
+        if (batch := self._gathered(indices)) is not None:
+            return stacked(batch, len(indices), self.views)
         with seeded(seed):
-            # Looked for anew, since a transform or its generator may have been replaced.
-            with HeldGenerators(self.dataset).following_the_seed():
+            with self._reading():
                 records = list(map(self._views_of, indices.tolist()))
             return collated(self.collate_fn, records, self.views)
 
-    def __getitem__(self, request: Request) -> Collated:
-        return self.batch(*request)
+    def _gathered(self, items: Tensor) -> Any:
+        if self.collate_fn not in (None, default_collate):
+            return None
+        return _gather(self.dataset, items.repeat_interleave(self.views))
+
+    def _reading(self) -> AbstractContextManager[None]:
+        # Looked for anew, since a transform or its generator may have been replaced.
+        return HeldGenerators(self.dataset).following_the_seed()
+
+    def passes(self, request: Request) -> list[Collated]:
+        return [self.batch(request.indices, request.seed)]
+
+    def __getitem__(self, request: Request) -> list[Collated]:
+        passes = self.passes(request)
+        for batch in passes[:-1]:
+            batch.notes.ends_request = False
+        return passes
 
 
 def _gather(dataset: Any, indices: Tensor) -> Any:
@@ -95,6 +163,10 @@ def _gather(dataset: Any, indices: Tensor) -> Any:
         inner = torch.tensor([int(dataset.indices[index]) for index in indices.tolist()])
         return _gather(dataset.dataset, inner) if inner.min() >= 0 else None
     return None
+
+
+def _parcels(batches: list[Collated]) -> list[Parcel]:
+    return list(map(Parcel, batches))
 
 
 class Batches:
@@ -112,20 +184,23 @@ class Batches:
         requests: Callable[[int], list[Request]],
         steps: range,
         device: torch.device,
-    ) -> Iterator[tuple[Tensor, Collated]]:
-        """Yield the indices and the batch of each of the first step's ``own`` requests.
+    ) -> Iterator[tuple[Request, Collated]]:
+        """Yield the batches of each of the first step's ``own`` requests, beside that request.
 
         Fetching goes on to the ``requests`` of the later ``steps``.
         """
         if not (self._workers or can_pin(device)):
             for request in own:
-                yield request.indices, self._records[request]
+                yield from ((request, batch) for batch in self._records[request])
             return
         if self._prefetched is None or self._next_step != steps.start:
             self._prefetched = self._start((r for s in steps for r in requests(s)), device)
         self._next_step = None  # If this step is abandoned halfway, fetching starts again.
         for request in own:
-            yield request.indices, next(self._prefetched)
+            for batch in self._prefetched:
+                yield request, batch
+                if batch.notes.ends_request:
+                    break
         self._next_step = steps.start + 1
 
     def read_ahead(self, end: int) -> None:
@@ -139,7 +214,7 @@ class Batches:
 
     def _start(self, requests: Iterator[Request], device: torch.device) -> Ahead:
         if not self._workers:
-            return Ahead(map(self._records.__getitem__, requests), device)
+            return Ahead(chain.from_iterable(map(self._records.__getitem__, requests)), device)
         generator = torch.Generator()  # Seeds the workers, and leaves the global state alone.
         generator.seed()
         loader = DataLoader(
@@ -147,7 +222,7 @@ class Batches:
             batch_size=None,
             sampler=requests,
             num_workers=self._workers,
-            collate_fn=Parcel,  # type: ignore[arg-type]
+            collate_fn=_parcels,
             pin_memory=can_pin(device),
             worker_init_fn=start_worker,
             generator=generator,

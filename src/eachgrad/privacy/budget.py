@@ -11,11 +11,13 @@ from eachgrad.privacy import arguments
 from eachgrad.privacy.accounting import epsilon_for, noise_for
 
 
-def warn_of_large_delta(delta: float, dataset_size: int, stacklevel: int) -> None:
+def warn_of_large_delta(
+    delta: float, dataset_size: int, stacklevel: int, unit: str = "records"
+) -> None:
     if delta >= 1 / dataset_size:
         warnings.warn(
-            f"delta={delta:g} is not below 1 / {dataset_size}, one over the number of records. "
-            "Publishing a record at random would meet such a guarantee. Use a smaller delta.",
+            f"delta={delta:g} is not below 1 / {dataset_size}, one over the number of {unit}. "
+            "Publishing one of them at random would meet such a guarantee. Use a smaller delta.",
             stacklevel=stacklevel,
         )
 
@@ -41,12 +43,13 @@ class Budget:
         steps: int | None,
         epsilon: float | None,
         noise_multiplier: float | None,
+        unit: str = "records",
     ) -> Self:
         dataset_size = arguments.count("The dataset's size", dataset_size)
         batch_size = arguments.count("batch_size", batch_size)
         if batch_size > dataset_size:
             raise InvalidArgument(
-                f"batch_size is {batch_size}, but the dataset has only {dataset_size} records. "
+                f"batch_size is {batch_size}, but the dataset has only {dataset_size} {unit}. "
                 "Use a batch_size no larger than that."
             )
         delta = arguments.probability("delta", delta)
@@ -62,7 +65,7 @@ class Budget:
                 epsilon=epsilon, sample_rate=rate, steps=steps, delta=delta
             )
         noise_multiplier = arguments.not_negative("noise_multiplier", noise_multiplier)
-        warn_of_large_delta(delta, dataset_size, stacklevel=4)
+        warn_of_large_delta(delta, dataset_size, stacklevel=4, unit=unit)
         return cls(dataset_size, batch_size, steps, noise_multiplier, delta)
 
     @property

@@ -1,6 +1,6 @@
 """A mechanism in motion: draw a batch, add its micro-batches, release. Every route uses this."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from eachgrad.errors import EachgradError, NotSeparable
+from eachgrad.errors import NotSeparable
 from eachgrad.gradients import per_sample
 from eachgrad.gradients.result import accumulate
 from eachgrad.privacy import optimizers
-from eachgrad.privacy.batches import Records
+from eachgrad.privacy.batches import Records, Request
 from eachgrad.privacy.checks import refusals
-from eachgrad.privacy.checks.collation import Collated
+from eachgrad.privacy.checks.collation import Collated, Notes
 from eachgrad.privacy.checks.finiteness import FinitenessWatch
 from eachgrad.privacy.checks.passes import FollowedPass, Program
 from eachgrad.privacy.checks.policy import Findings, Policy, findings
@@ -25,6 +25,7 @@ from eachgrad.privacy.flow.trail import Trail
 from eachgrad.privacy.ledger import Ledger
 from eachgrad.privacy.mechanism import Mechanism
 from eachgrad.privacy.mechanism.keystream import Key, Purpose, Stream
+from eachgrad.privacy.partial_gradient import PartialGradient
 from eachgrad.privacy.team import Team
 
 Tensors = dict[str, Tensor]
@@ -43,6 +44,7 @@ class Step:
     # Some layers write state that no data affects, as spectral norm does. The number of passes
     # does depend on the data, so each starts from the same state, which advances at the release.
     model_state: State | None = None
+    unfinished: dict[int, PartialGradient] = field(default_factory=dict)  # By person.
 
 
 class Run:
@@ -65,7 +67,7 @@ class Run:
         self.on_clipped: Callable[[Tensor, Tensor], object] | None = None  # Not private.
         self._seed = seed
         self._policy = Policy(team.model, records, team)
-        self._finiteness = FinitenessWatch(mechanism.sampler.size)
+        self._finiteness = FinitenessWatch(mechanism.sampler.size, records.unit)
         self.renew_key()
 
     @property
@@ -87,14 +89,14 @@ class Run:
         """The indices of this process's share of a batch."""
         return self.team.own_records(self.mechanism.sampler.draw(stream))
 
+    def requests(self, step: int) -> list[Request]:
+        """What this process reads in a step."""
+        stream = self.stream(Purpose.BATCH, step)
+        return self.records.requests(self.draw(stream), stream)
+
     def parameters(self) -> Tensors:
         """The parameters to train now: users freeze layers and add groups between steps."""
-        size = self.mechanism.sampler.size
-        if len(self.records.dataset) != size:
-            raise EachgradError(
-                f"The dataset had {size} records and now has {len(self.records.dataset)}. Keep it "
-                "fixed for the whole run."
-            )
+        self.records.require_size(self.mechanism.sampler.size)
         return optimizers.trained_parameters(self.model, self.optimizer, self.mechanism.clipper)
 
     def begin(self) -> Step:
@@ -108,11 +110,9 @@ class Run:
     def follow(self, collated: Collated) -> FollowedPass:
         return FollowedPass(self.trail, self.model, collated, Log())
 
-    def add_batch(
-        self, step: Step, indices: list[int], collated: Collated, program: Program
-    ) -> None:
-        """Run the program on a micro-batch, and add its clipped gradients."""
-        self.add(step, indices, *self._prepared(collated, program), program)
+    def add_batch(self, step: Step, request: Request, collated: Collated, program: Program) -> None:
+        """Run the program on one of a request's micro-batches, and add its clipped gradients."""
+        self.add(step, _indices(request, collated), *self._prepared(collated, program), program)
 
     def add(
         self,
@@ -123,33 +123,57 @@ class Run:
         program: Program | None,
     ) -> None:
         """Check a micro-batch whose losses ``forward`` gives, and add its clipped gradients."""
-        pieces: Iterable[tuple[list[int], Clipped]]
+        notes = followed.notes
         try:
-            pieces = [(indices, self._clipped(step, followed, forward))]
+            found = self._gradients(step, followed, forward)
         except NotSeparable:  # A NaN cannot be kept from the rest, and must not stop the run.
-            if program is None:
+            if program is None or _is_part(notes):
                 raise
-            pieces = []
+            found = None
         if program is not None:
             self._policy.compare_if_due(followed, indices, program, step.parameters)
-            pieces = pieces or (([n], self._clipped_alone(step, n, program)) for n in indices)
-        for records, (total, losses, norms) in pieces:
-            self._finiteness.note(records, norms)
-            accumulate(step.sums, total)
-            if self.on_clipped is not None:
-                self.on_clipped(losses, norms)
+            for index in indices if found is None else ():
+                self._add_alone(step, index, notes, program)
+        if found is not None:
+            self._take(step, indices, notes, found)
 
-    def rehearse(self, step: Step, indices: Tensor, program: Program, always: bool) -> Findings:
-        """Check these records as a step would, and add nothing."""
-        followed, forward = self._prepared(self.records.batch(indices), program)
+    def _add_alone(self, step: Step, index: int, notes: Notes, program: Program) -> None:
+        for collated in self.records.passes(self.records.alone(index, notes)):
+            found = self._gradients(step, *self._prepared(collated, program))
+            self._take(step, [index], collated.notes, found)
+
+    def _take(
+        self, step: Step, indices: list[int], notes: Notes, found: Clipped | PartialGradient
+    ) -> None:
+        if isinstance(found, PartialGradient):
+            (member,) = notes.members
+            if (earlier := step.unfinished.pop(member.person, None)) is not None:
+                found.add(earlier)
+            if not member.is_last:
+                step.unfinished[member.person] = found
+                return
+            found = found.clipped(step.mechanism.clipper, self.team.whole)
+        total, losses, norms = found
+        self._finiteness.note(indices, norms)
+        accumulate(step.sums, total)
+        if self.on_clipped is not None:
+            self.on_clipped(losses, norms)
+
+    def rehearse(
+        self, step: Step, requests: list[Request], program: Program, always: bool
+    ) -> Findings:
+        """Check some of these records as a step would, and add nothing."""
+        request = self.records.sample(requests)
+        collated = max(self.records.passes(request), key=lambda batch: batch.notes.batch.records)
+        followed, forward = self._prepared(collated, program)
         with self._losses(step, followed, forward):
             pass
-        given = followed, indices.tolist(), program, step.parameters
+        given = followed, _indices(request, collated), program, step.parameters
         return findings(followed, self._policy.compare_if_due(*given, always))
 
     def _prepared(self, collated: Collated, program: Program) -> tuple[FollowedPass, Forward]:
         followed = self.follow(collated)
-        return followed, partial(next(program.variants()), collated.batch, followed.batch.records)
+        return followed, partial(followed.record_losses, next(program.variants()), collated.batch)
 
     @contextmanager
     def _losses(self, step: Step, followed: FollowedPass, forward: Forward) -> Iterator[Tensor]:
@@ -162,20 +186,18 @@ class Run:
         finally:
             step.model_state = followed.close().after
 
-    def _clipped(self, step: Step, followed: FollowedPass, forward: Forward) -> Clipped:
+    def _gradients(
+        self, step: Step, followed: FollowedPass, forward: Forward
+    ) -> Clipped | PartialGradient:
         with self._losses(step, followed, forward) as losses:
             grads = per_sample(losses, step.parameters)
             if grads._interaction is not None and len(losses) > 1:
                 raise refusals.mixing_in_graph(grads._interaction)
-            total, norms = step.mechanism.clipper.sum(
-                grads.masked(step.keep) if step.keep else grads
-            )
+            grads = grads.masked(step.keep) if step.keep else grads
+            if _is_part(followed.notes):
+                return PartialGradient(grads._last_sum(torch.ones_like(losses)), losses.detach())
+            total, norms = step.mechanism.clipper.sum(grads)
             return total, losses.detach(), norms
-
-    def _clipped_alone(self, step: Step, index: int, program: Program) -> Clipped:
-        return self._clipped(
-            step, *self._prepared(self.records.batch(torch.tensor([index])), program)
-        )
 
     def release(self, step: Step) -> None:
         """Add noise, charge the step, and only then put the result in ``.grad``."""
@@ -190,3 +212,11 @@ class Run:
         if step.model_state is not None:
             step.model_state.apply()
         optimizers.set_gradients(self.optimizer, step.parameters, grads)
+
+
+def _indices(request: Request, collated: Collated) -> list[int]:
+    return [member.person for member in collated.notes.members] or request.indices.tolist()
+
+
+def _is_part(notes: Notes) -> bool:
+    return any(member.is_part for member in notes.members)

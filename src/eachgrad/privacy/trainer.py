@@ -3,9 +3,7 @@
 import math
 import os
 import random
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,23 +12,23 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
-from eachgrad.errors import EachgradError, InvalidArgument
+from eachgrad.errors import EachgradError
 from eachgrad.privacy import arguments, dependencies, optimizers
-from eachgrad.privacy.batches import Batches, Records, Request, dataset_size
+from eachgrad.privacy.batch_losses import BatchLosses
+from eachgrad.privacy.batches import Batches, Request
 from eachgrad.privacy.budget import Budget
-from eachgrad.privacy.checks import refusals
 from eachgrad.privacy.checks.collation import Collate
 from eachgrad.privacy.checks.policy import Findings
 from eachgrad.privacy.checks.trials import GROUP
 from eachgrad.privacy.ledger import Ledger
 from eachgrad.privacy.mechanism import Clipper, GaussianNoise, Mechanism, PoissonSampler, Sparsifier
 from eachgrad.privacy.mechanism.keystream import Purpose
+from eachgrad.privacy.people import records_of
 from eachgrad.privacy.progress import run_with_bar
 from eachgrad.privacy.randomness import seeded
 from eachgrad.privacy.run import Run, Step
-from eachgrad.privacy.team import Team, join
+from eachgrad.privacy.team import join
 from eachgrad.privacy.trainer_checkpoint import TrainerCheckpoint
-from eachgrad.privacy.transfer import to_device
 
 
 class PrivateTrainer:
@@ -38,7 +36,7 @@ class PrivateTrainer:
 
     Each step takes every record with probability ``batch_size / len(dataset)``, and gives the
     optimiser ``(Σ clip(mask × gradient) + mask × noise) / batch_size``, where the noise has
-    deviation ``noise_multiplier × max_norm``.
+    deviation ``noise_multiplier × max_norm``. With ``user_ids``, a record is a person.
 
     >>> model = nn.Linear(3, 1)
     >>> trainer = PrivateTrainer(
@@ -53,18 +51,19 @@ class PrivateTrainer:
     Args:
         model: Any module. It is not wrapped, and its train or eval mode is left alone.
         optimizer: Holds the parameters to train, all of them the model's.
-        dataset: Has ``len`` and integer indexing. One item is one record.
+        dataset: Has ``len`` and integer indexing. Without ``user_ids``, one item is one record.
         batch_losses: Maps a collated batch, on the model's device, to one loss per row.
         batch_size: The expected number of records in a step, and the divisor.
         max_norm: The bound on a record's gradient. For ``"per_layer"`` clipping it is split
             evenly in squares among the parameters, or is a bound for each parameter's name.
-        delta: δ, which should be well below ``1 / len(dataset)``.
+        delta: δ, which should be well below one over the number of records.
         epochs: The length of the run, in expected passes over the data.
         steps: The length of the run, in updates. Give this or ``epochs``.
         epsilon: The ε to calibrate the noise to.
         noise_multiplier: The noise's deviation over ``max_norm``. Give this or ``epsilon``.
         sparsity: The share of coordinates that the last mask drops. The first drops none.
-        micro_batch: The most records in one forward pass. It does not change the update.
+        micro_batch: The most records in one forward pass, or with ``user_ids`` the most rows. It
+            does not change the update.
         scheduler: Stepped after each update.
         seed: Makes the run reproducible, dropout included. ε then holds only while the seed is
             secret and cannot be guessed.
@@ -81,6 +80,10 @@ class PrivateTrainer:
         num_workers: Processes that fetch batches ahead of time, as for ``DataLoader``.
         distributed: Once ``torch.distributed`` is initialised, the ranks split each batch, unless
             they share a sharded model. Give a process group to say which, or False for none.
+        user_ids: One hashable id for each item. A step then samples people, averages each one's
+            items and clips once, so ``batch_size`` and ε count people. An item that is a list of
+            dicts or tuples gives a row for each.
+        max_per_user: The most items that a step reads of one person, chosen afresh at random.
     """
 
     def __init__(
@@ -110,6 +113,8 @@ class PrivateTrainer:
         collate_fn: Collate | None = None,
         num_workers: int = 0,
         distributed: "bool | torch.distributed.ProcessGroup" = True,
+        user_ids: Any = None,
+        max_per_user: int | None = None,
     ) -> None:
         dependencies.require()
         arguments.instance("model", model, nn.Module)
@@ -122,12 +127,13 @@ class PrivateTrainer:
         optimizers.check_optimizer(optimizer, scheduler)
         self._team = team = join(model, distributed)
         self._scheduler, self._average, self._callback = scheduler, average, callback
-        self._micro_batch = arguments.optional_count("micro_batch", micro_batch)
+        records = records_of(dataset, collate_fn, views, micro_batch, user_ids, max_per_user)
         self._seed = arguments.optional_count("seed", seed, least=0)
         workers = arguments.count("num_workers", num_workers, least=0)
         clipper = Clipper.create(clipping, team.own_names(max_norm))
         self._budget = budget = Budget.create(
-            dataset_size=dataset_size(dataset),
+            dataset_size=records.size,
+            unit=records.unit,
             batch_size=batch_size,
             delta=delta,
             epochs=epochs,
@@ -144,7 +150,6 @@ class PrivateTrainer:
             budget.batch_size,
             Sparsifier.create(sparsity, mask_every, budget.steps),
         )
-        records = Records(dataset, collate_fn, arguments.count("views", views))
         optimizers.trained_parameters(team.model, optimizer, clipper)
         parts = {
             "model": team.model,
@@ -152,7 +157,7 @@ class PrivateTrainer:
             "scheduler": scheduler,
             "average": average,
         }
-        self._checkpoint = TrainerCheckpoint(budget, mechanism, records.views, parts)
+        self._checkpoint = TrainerCheckpoint(budget, mechanism, records, parts)
         team.start((self._checkpoint.settings, seed, micro_batch), records, self._checkpoint.parts)
         ledger = Ledger(team.random_bytes(16).hex())
         self._run = Run(mechanism, optimizer, records, team, ledger, self._seed)
@@ -171,7 +176,7 @@ class PrivateTrainer:
 
     @property
     def sample_rate(self) -> float:
-        """The probability that a step takes a given record."""
+        """The probability that a step takes a given record, or person."""
         return self._budget.sample_rate
 
     @property
@@ -231,9 +236,10 @@ class PrivateTrainer:
         step = Step(run.mechanism, run.parameters())
         program = self._program(step.parameters)
         count = min(max(self._budget.batch_size, GROUP), program.most_records, size)
-        with seeded(run.stream(Purpose.CHECK).seed(), program.device):
+        stream = run.stream(Purpose.CHECK)
+        with seeded(stream.seed(), program.device):
             indices = torch.tensor(random.sample(range(size), count))
-            return run.rehearse(step, indices, program, always=True)
+            return run.rehearse(step, run.records.requests(indices, stream), program, always=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint, whole or not at all. It is as private as the model."""
@@ -257,22 +263,19 @@ class PrivateTrainer:
         # rehearsed too, or the model's state, such as spectral norm's, would reveal it.
         if run.is_comparison_scheduled or not requests:
             with seeded(run.stream(Purpose.CHECK).seed(), program.device):
-                indices = requests[0].indices if requests else torch.tensor([0])
-                run.rehearse(step, indices, program, always=False)
+                run.rehearse(step, requests, program, always=False)
         seed = self._user_seeds(Purpose.MODEL, number)()
         steps = range(number, self.steps)
         with seeded(seed, program.device):
-            for indices, batch in self._batches.fetch(
+            for request, batch in self._batches.fetch(
                 requests, self._requests, steps, program.device
             ):
-                run.add_batch(step, indices.tolist(), batch, program)
+                run.add_batch(step, request, batch, program)
         return step.sums
 
     def _requests(self, number: int) -> list[Request]:
-        indices = self._run.draw(self._run.stream(Purpose.BATCH, number))
-        pieces = indices.split(self._micro_batch) if self._micro_batch else [indices]
         next_seed = self._user_seeds(Purpose.DATA, number)
-        return [Request(piece, next_seed()) for piece in pieces if len(piece)]
+        return [request._replace(seed=next_seed()) for request in self._run.requests(number)]
 
     def _user_seeds(self, purpose: Purpose, number: int) -> Callable[[], int | None]:
         """Seeds for the user's code, where its random numbers must be repeatable."""
@@ -281,35 +284,6 @@ class PrivateTrainer:
         stream = self._run.stream(purpose, number)
         return lambda: self._team.own_seed(stream.seed())
 
-    def _program(self, parameters: Mapping[str, Tensor]) -> "_BatchLosses":
-        device, most = next(iter(parameters.values())).device, self._micro_batch or sys.maxsize
-        return _BatchLosses(self._batch_losses, self._team, self._run.records.views, device, most)
-
-
-@dataclass(frozen=True)
-class _BatchLosses:
-    """The user's ``batch_losses``, as the program that a run follows and repeats."""
-
-    function: Callable[[Any], Tensor]
-    team: Team
-    views: int
-    device: torch.device
-    most_records: int
-
-    @property
-    def description(self) -> str:
-        return f"batch_losses ({refusals.definition(self.function)})"
-
-    def variants(self) -> Iterator[Callable[[Any, int], Tensor]]:
-        yield self._record_losses
-
-    def _record_losses(self, batch: Any, records: int) -> Tensor:
-        losses = self.team.losses(self.function, to_device(batch, self.device))
-        if not isinstance(losses, Tensor) or losses.shape != (records * self.views,):
-            found = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else type(losses)
-            raise InvalidArgument(
-                f"batch_losses must return one loss for each row of the batch, shape "
-                f'[{records * self.views}], but returned {found}. Use reduction="none", and reduce '
-                "every dimension but the batch's."
-            )
-        return losses if self.views == 1 else losses.view(records, self.views).mean(1)
+    def _program(self, parameters: Mapping[str, Tensor]) -> BatchLosses:
+        device, most = next(iter(parameters.values())).device, self._run.records.most_in_a_pass
+        return BatchLosses(self._batch_losses, self._team, device, most)

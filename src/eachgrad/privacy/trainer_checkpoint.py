@@ -6,6 +6,7 @@ from typing import Any
 
 from eachgrad.errors import EachgradError
 from eachgrad.privacy import checkpoint
+from eachgrad.privacy.batches import Records
 from eachgrad.privacy.budget import Budget
 from eachgrad.privacy.mechanism import Mechanism
 from eachgrad.privacy.run import Run
@@ -19,11 +20,11 @@ class TrainerCheckpoint:
     """A file loads only under the same settings, so its ledger needs only each run's count."""
 
     def __init__(
-        self, budget: Budget, mechanism: Mechanism, views: int, parts: Mapping[str, Any]
+        self, budget: Budget, mechanism: Mechanism, records: Records, parts: Mapping[str, Any]
     ) -> None:
         self.parts = {name: part for name, part in parts.items() if part is not None}
         self.settings: dict[str, object] = {  # Under the names that the trainer takes.
-            "len(dataset)": budget.dataset_size,
+            **records.settings(),
             "batch_size": budget.batch_size,
             "steps": budget.steps,
             "noise_multiplier": budget.noise_multiplier,
@@ -32,7 +33,7 @@ class TrainerCheckpoint:
             "max_norm": mechanism.clipper.layer_bounds or mechanism.clipper.bound,
             "sparsity": mechanism.sparsifier.final_share,
             "mask_every": mechanism.sparsifier.every,
-            "views": views,
+            "views": records.views,
         }
 
     def save(self, path: str | os.PathLike[str], run: Run) -> None:

@@ -77,8 +77,10 @@ class Ahead(Iterator[Collated]):
 
     @classmethod
     def of_loader(cls, parcels: DataLoader[Any], device: torch.device) -> Self:
+        """The loader gives one parcel at a time, or a list of them."""
         with _current(device):
-            return cls((parcel.collated for parcel in iter(parcels)), device)
+            lists = (some if isinstance(some, list) else [some] for some in iter(parcels))
+            return cls((parcel.collated for some in lists for parcel in some), device)
 
     def prepare(self) -> bool:
         """Fetch the next batch now, and say if all is well. An error waits for its turn."""

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import default_collate
 
 from eachgrad.privacy.checks import extremes, refusals
-from eachgrad.privacy.containers import is_plain_list, leaves, tensors_in
+from eachgrad.privacy.containers import Opaque, is_plain_list, leaves, tensors_in
 from eachgrad.privacy.flow import marks as mk
 from eachgrad.privacy.flow.log import Batch, Log
 from eachgrad.privacy.flow.marks import Marks
@@ -27,7 +28,30 @@ from eachgrad.privacy.flow.trail import Trail
 from eachgrad.privacy.randomness import PythonState, seeded
 
 Collate = Callable[[list[Any]], Any]
-Record = list[Any]  # Its views.
+Record = list[Any]  # An item's views, or a person's rows.
+Shares = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Share(Opaque):
+    """A row's weight in its person's loss. It is no data, so trials must not change it."""
+
+    weight: float
+
+
+class Row(NamedTuple):
+    value: Any
+    share: Share
+
+
+class Member(NamedTuple):
+    """A person in one pass."""
+
+    person: int
+    items: tuple[int, ...]
+    total: int  # The items that they give the whole step.
+    is_part: bool = False  # If so, they have the pass to themselves, and take others too.
+    is_last: bool = True
 
 
 class Label(NamedTuple):
@@ -51,6 +75,9 @@ class Notes:
     python_state: PythonState | None = None  # Before collation, if it could draw.
     moves: list[Place] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)  # The batch's, but for the number of records.
+    shares: Shares | None = None  # For people, each row's.
+    members: tuple[Member, ...] = ()
+    ends_request: bool = True
 
 
 class Collated(NamedTuple):
@@ -73,29 +100,35 @@ def size_of(record: Any) -> int:
     return sum(map(size, leaves(record)))
 
 
-def stacked(batch: Any, records: int, views: int) -> Collated:
+def stacked(
+    batch: Any, records: int, views: int | tuple[int, ...], shares: Shares | None = None
+) -> Collated:
     """A batch that is known to have each record's rows along dimension 0."""
-    found = leaves(batch)
+    found, counted = leaves(batch), Batch(records, views)
     labels = [
         Label(mk.of_rows(records, views, 0, leaf.ndim))
-        if leaf.shape[:1] == (records * views,)
+        if leaf.shape[:1] == (counted.rows,)
         else Label(None, is_guess=True)
         for leaf in found
         if isinstance(leaf, Tensor)
     ]
-    has_python_values = len(labels) < len(found)
-    return Collated(
-        batch, Notes(Batch(records, views, has_python_values=has_python_values), labels)
-    )
+    counted.has_python_values = len(labels) < len(found)
+    return Collated(batch, Notes(counted, labels, shares=shares))
 
 
 def collated(
-    collate_fn: Collate | None, records: Sequence[Record], views: int, thorough: bool = True
+    collate_fn: Collate | None, records: Sequence[Record], views: int = 1, thorough: bool = True
 ) -> Collated:
-    """``thorough`` is for a batch that will be trained on."""
+    """``views`` is for items, and ``thorough`` for a batch that will be trained on."""
+    counts: int | tuple[int, ...] = views
+    shares = None
+    if isinstance(records[0][0], Row):
+        counts = tuple(map(len, records))
+        shares = np.array([row.share.weight for record in records for row in record])
+        records = [[row.value for row in record] for record in records]
     if collate_fn is None or collate_fn is default_collate:
-        return stacked(default_collate(_rows(records)), len(records), views)
-    return _Collation(collate_fn, records, views).run(thorough)
+        return stacked(default_collate(_rows(records)), len(records), counts, shares)
+    return _Collation(collate_fn, records, counts, shares).run(thorough)
 
 
 def _rows(records: Sequence[Record]) -> list[Any]:
@@ -103,7 +136,14 @@ def _rows(records: Sequence[Record]) -> list[Any]:
 
 
 class _Collation:
-    def __init__(self, collate_fn: Collate, records: Sequence[Record], views: int) -> None:
+    def __init__(
+        self,
+        collate_fn: Collate,
+        records: Sequence[Record],
+        views: int | tuple[int, ...],
+        shares: Shares | None,
+    ) -> None:
+        self._shares, self._has_moved_rows = shares, False
         self._collate_fn, self._records, self._views = collate_fn, records, views
         self._batch, self._log, self._trail = Batch(len(records), views), Log(), Trail()
         self._python, self._torch = PythonState.now(), torch.get_rng_state()
@@ -128,7 +168,7 @@ class _Collation:
         self._batch.has_python_values = len(leaves(batch)) > len(self._tensors)
         path = frozenset(map(str, self._log.operations))
         notes = Notes(self._batch, labels, (path, len(set(sizes)) > 1), moves=self._log.moves)
-        notes.python_state = self._python
+        notes.python_state, notes.shares = self._python, self._shares
         for place, dim in self._dims.items():
             notes.sizes += [n for d, n in enumerate(self._tensors[place].shape) if d != dim]
         notes.sizes = notes.sizes or [max(sizes)]
@@ -176,7 +216,7 @@ class _Collation:
             )
         alone = self._shape_alone(self._largest, place) or tensor.shape
         for dim, length in enumerate(tensor.shape):
-            if (alone[dim], length) == (self._views, count * self._views):
+            if (alone[dim], length) == (len(self._records[self._largest]), self._batch.rows):
                 self._dims[place] = dim
                 rows = mk.of_rows(count, self._views, dim, tensor.ndim)
                 if followed is None or followed.marks is None:
@@ -214,7 +254,7 @@ class _Collation:
         # Integers may be sizes, which rightly move the offsets of records that lie end to end.
         count = len(self._records)
         has_offsets = any(
-            place not in self._dims or tensor.shape[self._dims[place]] != count * self._views
+            place not in self._dims or tensor.shape[self._dims[place]] != self._batch.rows
             for place, tensor in enumerate(self._tensors)
         )
         if not self._keeps_rows(self._again(self._records)[0], notes.labels, ()):
@@ -232,6 +272,9 @@ class _Collation:
             if not self._keeps_rows(again, notes.labels, half):
                 escape = self._log.escapes[0].place if self._log.escapes else None
                 notes.refusal = refusals.mixing_in_collation(self._collate_fn, escape)
+                return
+            if self._has_moved_rows and self._shares is not None and self._batch.rows > count:
+                notes.refusal = refusals.rows_out_of_order(self._log.moves)
                 return
 
     def _with_extremes(
@@ -266,6 +309,7 @@ class _Collation:
             kept = ~np.isin(owners, mk.of_records(changed)) & ~mk.mixed(owners)
             old, new = _row_bytes(before, dim), _row_bytes(after, dim)
             if not np.array_equal(old[kept], new[kept]):
+                self._has_moved_rows = True
                 common = Counter(map(bytes, old)) & Counter(map(bytes, new))
                 if common.total() < kept.sum():
                     return False

@@ -13,8 +13,8 @@ _MOST_UNREAD = 16  # By then, the device has long given the oldest answer.
 
 
 class FinitenessWatch:
-    def __init__(self, dataset_size: int) -> None:
-        self._limit = min(_MOST_IN_A_ROW, dataset_size)
+    def __init__(self, dataset_size: int, unit: str) -> None:
+        self._limit, self._unit = min(_MOST_IN_A_ROW, dataset_size), unit
         self._in_a_row: set[int] = set()
         self._unread: deque[tuple[list[int], Answer]] = deque()
         self._is_first = True
@@ -28,7 +28,7 @@ class FinitenessWatch:
         if len(self._in_a_row) >= self._limit:
             self._in_a_row = set()
             raise EachgradError(
-                f"The gradients of the last {self._limit} records were all NaN or infinite, "
+                f"The gradients of the last {self._limit} {self._unit} were all NaN or infinite, "
                 "so further steps would spend the budget on noise alone. Look for NaN in the data "
                 "or the weights, a division by zero in the loss, or too high a learning rate."
             )

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from eachgrad.errors import SamplesInteract
+from eachgrad.precision import widened
 from eachgrad.privacy.checks import refusals
 from eachgrad.privacy.checks.collation import Collated
 from eachgrad.privacy.checks.state import NO_WRITES, Snapshot, Writes, local_part
@@ -18,7 +21,7 @@ from eachgrad.privacy.randomness import PythonState
 
 
 class Program(Protocol):
-    """The user's code from a collated batch to one loss for each record, to run again."""
+    """The user's code from a collated batch to one loss for each row, to run again."""
 
     @property
     def most_records(self) -> int:
@@ -29,7 +32,7 @@ class Program(Protocol):
         """Where its code is, for an error message."""
 
     def variants(self) -> Iterator[Callable[[Any, int], Tensor]]:
-        """Functions of a batch and its number of records. One of them is the user's code."""
+        """Functions of a batch and its number of rows. One of them is the user's code."""
 
 
 def stored_records(trail: Trail, model: nn.Module, snapshot: Snapshot) -> SamplesInteract | None:
@@ -51,6 +54,8 @@ class FollowedPass:
         self.suspicion: Place | None = None
         self._model = model
         self._snapshot: Snapshot | None = None
+        self._row_losses: Tensor | None = None  # If people have several each.
+        self._shares = None if self.notes.shares is None else torch.from_numpy(self.notes.shares)
         log.moves += self.notes.moves
         collated.mark(trail)
         if self.batch.has_sparse_tensors:
@@ -67,12 +72,33 @@ class FollowedPass:
         with self.trail.following(self.batch, self.log):
             yield
 
+    def record_losses(self, losses_of: Callable[[Any, int], Tensor], batch: Any) -> Tensor:
+        """One loss for each record, from those of its rows. Call it under ``following``."""
+        losses, views = losses_of(batch, self.batch.rows), self.batch.views
+        if isinstance(views, int):
+            return losses if views == 1 else losses.view(self.batch.records, views).mean(1)
+        assert self._shares is not None
+        self._row_losses = losses if self.batch.rows > self.batch.records else None
+        users_own = len(self.log.operations)
+        losses = _weighted_sums(widened(losses), self._shares, views)
+        del self.log.operations[users_own:]  # Other sizes of people are no new path.
+        return losses
+
     def refusal(self, losses: Tensor | None) -> Exception | None:
         """Why this pass must not be released, as far as its marks tell."""
         found = self.notes.refusal
         if found is None and self._snapshot is not None:
             found = stored_records(self.trail, self._model, self._snapshot)
-        return found or (None if losses is None else self._mixing(losses))
+        return found or (None if losses is None else self._disorder() or self._mixing(losses))
+
+    def _disorder(self) -> SamplesInteract | None:
+        """Even whole people may not swap places, as each would get the other's shares."""
+        reading = None if self._row_losses is None else self.trail.read(self._row_losses)
+        if reading is None or reading.entry.is_guess or mk.any_mixed(reading.marks):
+            return None
+        expected = mk.of_rows(self.batch.records, self.batch.views, 0, 1)
+        is_moved = reading.entry.batch is self.batch and mk.any_mixed(reading.marks | expected)
+        return refusals.rows_out_of_order(self.log.moves) if is_moved else None
 
     def _mixing(self, losses: Tensor) -> SamplesInteract | None:
         self.log.gaps += [escape.place for escape in self.log.escapes if escape.was_written()]
@@ -94,7 +120,7 @@ class FollowedPass:
 
     def close(self) -> Writes:
         """Undo the pass's writes to the model, and return them."""
-        self.batch.is_finished = True
+        self.batch.is_finished, self._row_losses = True, None
         snapshot, self._snapshot = self._snapshot, None
         writes = NO_WRITES if snapshot is None else snapshot.writes()
         self.trail.before_write = lambda tensor: None
@@ -103,3 +129,13 @@ class FollowedPass:
                 self.trail.forget(local_part(slot.tensor))
         writes.before.apply()
         return writes
+
+
+def _weighted_sums(losses: Tensor, shares: Tensor, counts: tuple[int, ...]) -> Tensor:
+    """Over each person's rows. It uses no index, whose values would have to come off the device."""
+    terms = losses * shares.to(losses.dtype).to(losses.device, non_blocking=True)
+    runs = [(len(list(people)), count) for count, people in groupby(counts)]
+    if len(runs) == 1:
+        return terms.view(runs[0]).sum(1)
+    parts = terms.split_with_sizes([people * count for people, count in runs])
+    return torch.cat([part.view(run).sum(1) for part, run in zip(parts, runs, strict=True)])

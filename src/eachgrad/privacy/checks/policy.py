@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -90,7 +90,9 @@ class Policy:
         )
         if not any(due):
             return True
-        is_complete = self._compare(due, real, self._read(indices), program, parameters)
+        with seeded(self._steps):
+            records = self._records.company(indices, notes, GROUP)
+        is_complete = self._compare(due, real, records, program, parameters)
         self.is_scheduled = False
         if max(len(self._paths), len(path.numbers_and_sizes)) >= _MOST_REMEMBERED:
             self._paths, path = {}, _Path()
@@ -98,13 +100,6 @@ class Policy:
         path.numbers.add(numbers)
         path.numbers_and_sizes.add(both)
         return is_complete
-
-    def _read(self, indices: list[int]) -> list[Record]:
-        """The batch's records, and others if they are too few to compare."""
-        others = (index for index in range(len(self._records.dataset)) if index not in indices)
-        chosen = chain(indices, islice(others, max(0, GROUP - len(indices))))
-        with seeded(self._steps):
-            return list(map(self._records.read, chosen))
 
     def _compare(
         self,

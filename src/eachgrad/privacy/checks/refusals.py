@@ -69,6 +69,14 @@ def mixing(model: nn.Module, place: Place | None, moves: Sequence[Place] = ()) -
     )
 
 
+def rows_out_of_order(moves: Sequence[Place]) -> SamplesInteract:
+    return SamplesInteract(
+        f"The rows have changed places, so one person's losses would be taken for another's, and "
+        f"clipping cannot bound what one person does.{_moved(moves)} With user_ids, collate_fn "
+        "must keep the order of the rows, and batch_losses must return them in that order."
+    )
+
+
 def mixing_in_graph(operation: str) -> SamplesInteract:
     return SamplesInteract(
         f"The autograd graph mixes records in {operation}, {_UNBOUNDED}. Make that operation treat "

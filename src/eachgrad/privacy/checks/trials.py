@@ -171,7 +171,7 @@ class Trials:
     def _losses(self, followed: FollowedPass, batch: Any, records: int) -> Tensor:
         try:
             with followed.following():
-                return self.losses_of(batch, records)
+                return followed.record_losses(self.losses_of, batch)
         except Exception as error:
             if not isinstance(error, EachgradError):
                 error.add_note(

@@ -14,11 +14,15 @@ class Batch:
     """The records that some marks count. Marks of two batches never agree."""
 
     records: int
-    views: int = 1
+    views: int | tuple[int, ...] = 1  # The rows of every record, or of each.
     is_reordered: bool = False  # Whether row n may no longer be record n's.
     has_python_values: bool = False  # Such as text or arrays, which carry no marks.
     has_sparse_tensors: bool = False
     is_finished: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.records * self.views if isinstance(self.views, int) else sum(self.views)
 
 
 class Shared(NamedTuple):

@@ -54,8 +54,8 @@ def along(marks: Marks, dim: int, rank: int) -> Marks:
 
 
 @lru_cache(maxsize=64)
-def of_rows(records: int, views: int, dim: int, rank: int) -> Marks:
-    """Each record has ``views`` adjacent rows."""
+def of_rows(records: int, views: int | tuple[int, ...], dim: int, rank: int) -> Marks:
+    """Each record has ``views`` adjacent rows, or each its own number of them."""
     return along(of_records(np.arange(records).repeat(views)), dim, rank)
 
 

@@ -74,9 +74,9 @@ class Shadows:
         if entry.shadow is not None:
             return Reading(tensor, entry.shadow.read(tensor), entry)
         records, views = entry.batch.records, entry.batch.views
-        if records < 2 or records * views not in tensor.shape:
+        if records < 2 or entry.batch.rows not in tensor.shape:
             return None
-        dim = tensor.shape.index(records * views)
+        dim = tensor.shape.index(entry.batch.rows)
         return Reading(tensor, mk.of_rows(records, views, dim, tensor.ndim), entry)
 
     def mark(self, tensor: Tensor, marks: Marks | None, entry: Entry) -> None:

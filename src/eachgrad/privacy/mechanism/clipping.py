@@ -63,21 +63,25 @@ class Clipper:
         A record whose norm is not finite has weight zero.
         """
         if self.kind == "per_layer":
-            return self._sum_by_layer(grads)
+            weights, norms = self.weights_by_layer(grads.norms(by_parameter=True))
+            return grads._last_sum(weights), norms
         norms = grads.norms()
-        if self.kind == "automatic":
-            weights = (self.bound / (norms + _STABILITY)).where(norms.isfinite(), 0)
-        else:
-            weights = clipping_weights(norms, self.bound)
-        return grads._last_sum(weights), norms
+        return grads._last_sum(self._weights(norms)), norms
 
-    def _sum_by_layer(self, grads: PerSampleGradients) -> tuple[dict[str, Tensor], Tensor]:
-        layers = grads.norms(by_parameter=True)
+    def weights_by_layer(self, layers: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
+        """From each parameter's norms [N], return its weights [N], and the whole norms."""
         norms = torch.linalg.vector_norm(torch.stack(list(layers.values())), dim=0)
+        if self.kind != "per_layer":
+            return dict.fromkeys(layers, self._weights(norms)), norms
         finite = norms.isfinite()
         bounds = self.layer_bounds or dict.fromkeys(layers, self.bound / math.sqrt(len(layers)))
         weights = {
             name: clipping_weights(layer, bounds[name]).where(finite, 0)
             for name, layer in layers.items()
         }
-        return grads._last_sum(weights), norms
+        return weights, norms
+
+    def _weights(self, norms: Tensor) -> Tensor:
+        if self.kind == "automatic":
+            return (self.bound / (norms + _STABILITY)).where(norms.isfinite(), 0)
+        return clipping_weights(norms, self.bound)
