@@ -98,6 +98,16 @@ def test_a_run_on_people_matches_one_process(mesh, way):
     assert_same(trained.state_dict(), alone(model, data, **options))
 
 
+@pytest.mark.parametrize("way", ["batch", "height"])
+@pytest.mark.ranks(2)
+def test_one_rank_stops_them_all(mesh, way):
+    model = spread(small_model(), mesh, way)
+    callback = eg.PrivateTrainer.stop if dist.get_rank() else None
+    trainer = trainer_for(model, small_data(), callback=callback)
+    trainer.fit()
+    assert trainer.steps_taken == 1
+
+
 def train_a_unet(mesh, way):
     model, data, options = unsettled(UNet()), randn(8, 1, 12, 4), {"steps": 1, "batch_size": 4}
     trained = spread(model, mesh, way)

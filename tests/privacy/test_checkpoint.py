@@ -70,6 +70,62 @@ def test_the_first_format_still_loads():
     assert torch.equal(run.model[0].weight.grad != 0, saved["mask"]["0.weight"])
 
 
+def adapted(steps_now=0, **options):
+    """A small head on a frozen table of 1.3 MB, which is the same on every machine."""
+    table = nn.Linear(3, 40_000, dtype=torch.float64).requires_grad_(False)
+    for parameter in table.parameters():
+        parameter.copy_(torch.arange(parameter.numel()).view_as(parameter) % 7 / 8)
+    head = small_case().model
+    return Run(steps_now, model=nn.Sequential(table, nn.AdaptiveAvgPool1d(3), head), **options)
+
+
+def test_the_second_format_still_loads():
+    path = FIXTURE.with_name("trainer-v2.pt")
+    run, saved = adapted(user_ids=[0, 0, *range(1, 11)]), torch.load(path, weights_only=True)
+    run.trainer.load(path)
+    assert (saved["version"], run.trainer.steps_taken, run.trainer.steps_left) == (2, 2, 6)
+    for part, module in [("model", run.model), ("average", run.average)]:
+        assert len(saved["frozen"][part]) == 2
+        assert all(torch.equal(module.state_dict()[k], x) for k, x in saved[part].items())
+
+
+def test_frozen_weights_are_left_out_and_checked(tmp_path):
+    path, whole, resumed, other = tmp_path / "run.pt", adapted(2), adapted(), adapted()
+    whole.trainer.save(path)
+    assert path.stat().st_size < 20_000
+    resumed.average.module[0].bias.zero_()
+    resumed.trainer.load(path)
+    for run in (whole, resumed):
+        run.trainer.step()
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+    assert torch.equal(weights(resumed.average), weights(whole.average))
+    other.model[0].weight[-1, -1] += 1e-12
+    assert_load_fails(other, path, r"0\.weight is not the one")
+    whole.trainer.save(path, frozen=True)
+    other.trainer.load(path)
+    assert torch.equal(weights(other.model), weights(whole.model))
+
+
+def test_a_frozen_weight_that_has_changed_is_saved(tmp_path):
+    path, first = tmp_path / "run.pt", adapted()
+    first.model[0].bias.data.add_(1)
+    first.trainer.save(path)
+    for _ in range(2):  # A resumed run saves it too.
+        resumed = adapted()
+        resumed.trainer.load(path)
+        resumed.trainer.save(path)
+        assert torch.equal(weights(resumed.model), weights(first.model))
+
+
+def test_a_few_frozen_weights_are_saved(tmp_path):
+    first, resumed = (
+        nn.Sequential(nn.Linear(3, 9).requires_grad_(False), nn.Linear(9, 2)) for _ in range(2)
+    )
+    Run(model=first).trainer.save(tmp_path / "run.pt")
+    Run(model=resumed).trainer.load(tmp_path / "run.pt")
+    assert torch.equal(weights(resumed), weights(first))
+
+
 def test_neither_key_nor_seed_is_saved(tmp_path):
     secure, path = Run(1, seed=None), tmp_path / "run.pt"
     secure.trainer.save(path)
@@ -172,7 +228,8 @@ def assert_load_fails(run, path, message):
         (flip_a_weight, "damaged"),
         (rewritten(extra=Path("code")), "not a checkpoint"),
         (lambda path: torch.save(nn.Linear(1, 1).state_dict(), path), "not saved by"),
-        (rewritten(version=2), "version is 2"),
+        (rewritten(version=3), "version is 3"),
+        (rewritten(frozen={"optimizer": {}}), "damaged"),
         (rewritten(ledger={"a": 1}), "damaged"),
         (rewritten(average={}), "does not fit"),
     ],

@@ -129,6 +129,11 @@ class RankTeam(Team):
         counts = self._shards.combined(torch.tensor(facts))
         return [bool(count) for count in counts.tolist()]
 
+    def on_any_rank(self, fact: bool) -> bool:
+        for ranks in self._axes:
+            fact = bool(ranks.combined(torch.tensor([fact])))
+        return fact
+
     def whole(self, tensor: Tensor) -> Tensor:
         return gathered(tensor)
 

@@ -22,6 +22,10 @@ def warn_of_large_delta(
         )
 
 
+def _passes(epochs: object) -> Fraction:
+    return Fraction(str(arguments.positive("epochs", epochs)))
+
+
 @dataclass(frozen=True)
 class Budget:
     """What ε depends on. Its one sample rate drives both the sampler and the accountant."""
@@ -56,8 +60,7 @@ class Budget:
         arguments.one_of(epochs=epochs, steps=steps)
         arguments.one_of(epsilon=epsilon, noise_multiplier=noise_multiplier)
         if epochs is not None:
-            passes = Fraction(str(arguments.positive("epochs", epochs)))
-            steps = math.ceil(passes * dataset_size / batch_size)
+            steps = math.ceil(_passes(epochs) * dataset_size / batch_size)
         steps = arguments.count("steps", steps)
         if epsilon is not None:
             rate = batch_size / dataset_size
@@ -71,6 +74,12 @@ class Budget:
     @property
     def sample_rate(self) -> float:
         return self.batch_size / self.dataset_size
+
+    def after(self, epochs: float, done: int) -> int:
+        """The step at which ``epochs`` more end. Equal calls do not add up their roundings."""
+        length = _passes(epochs) * self.dataset_size / self.batch_size
+        so_far = done // length * length
+        return math.ceil((so_far if math.ceil(so_far) == done else done) + length)
 
     def epsilon(self) -> float:
         """What all the steps spend."""

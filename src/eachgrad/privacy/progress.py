@@ -17,16 +17,19 @@ def rounded_up(epsilon: float, decimals: int = 3) -> str:
 
 
 def run_with_bar(
-    step: Callable[[], None], done: Callable[[], int], total: int, epsilon: Callable[[], float]
+    step: Callable[[], bool], done: Callable[[], int], total: int, epsilon: Callable[[], float]
 ) -> None:
-    """Call ``step`` until ``done()`` reaches ``total``."""
+    """Call ``step`` until it takes none, and show ``done()`` out of ``total``."""
     due = 0.0
     with tqdm(total=total, initial=done(), unit="step", desc="private training") as bar:
-        while done() < total:
-            step()
-            start = time.monotonic()
-            if start >= due or done() >= total:
+
+        def show_epsilon() -> None:
+            bar.set_postfix_str(f"ε={rounded_up(epsilon())} at step {done()}", refresh=False)
+
+        while step():
+            if (start := time.monotonic()) >= due:
                 before = time.thread_time()
-                bar.set_postfix_str(f"ε={rounded_up(epsilon())} at step {done()}", refresh=False)
+                show_epsilon()
                 due = start + max(1.0, (time.thread_time() - before) / _ACCOUNTING_SHARE)
             bar.update(done() - bar.n)
+        show_epsilon()

@@ -47,6 +47,10 @@ class Team:
         """Whether each fact holds in any of the processes that share a model, and so its passes."""
         return list(facts)
 
+    def on_any_rank(self, fact: bool) -> bool:
+        """Whether it holds in any process of the run."""
+        return fact
+
     def raise_anywhere(self, error: Exception | None) -> None:
         (has_failed,) = self.anywhere(error is not None)
         if has_failed:

@@ -10,16 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.swa_utils import AveragedModel
 
 from eachgrad.errors import EachgradError
 from eachgrad.privacy import arguments, dependencies, optimizers
+from eachgrad.privacy.averages import average_of
 from eachgrad.privacy.batch_losses import BatchLosses
 from eachgrad.privacy.batches import Batches, Request
 from eachgrad.privacy.budget import Budget
 from eachgrad.privacy.checks.collation import Collate
 from eachgrad.privacy.checks.policy import Findings
 from eachgrad.privacy.checks.trials import GROUP
+from eachgrad.privacy.frozen import FrozenWeights
 from eachgrad.privacy.ledger import Ledger
 from eachgrad.privacy.mechanism import Clipper, GaussianNoise, Mechanism, PoissonSampler, Sparsifier
 from eachgrad.privacy.mechanism.keystream import Purpose
@@ -72,7 +73,7 @@ class PrivateTrainer:
         mask_every: Steps between masks. By default, one epoch.
         views: Each record is read this many times, into adjacent rows of the batch. Their losses
             are averaged, and the record is clipped once.
-        average: An ``AveragedModel`` of ``model``, updated after each step.
+        average: An ``AveragedModel`` or diffusers' ``EMAModel``, updated after each step.
         callback: Called with the trainer after each step.
         non_private_callback: Called with each micro-batch's losses and gradient norms.
             **These are not private**: ε does not cover them, nor any choice based on them.
@@ -107,7 +108,7 @@ class PrivateTrainer:
         clipping: str = "flat",
         mask_every: int | None = None,
         views: int = 1,
-        average: AveragedModel | None = None,
+        average: Any = None,
         callback: Callable[["PrivateTrainer"], object] | None = None,
         non_private_callback: Callable[[Tensor, Tensor], object] | None = None,
         collate_fn: Collate | None = None,
@@ -119,14 +120,12 @@ class PrivateTrainer:
         dependencies.require()
         arguments.instance("model", model, nn.Module)
         arguments.function("batch_losses", batch_losses)
-        if average is not None:
-            arguments.instance("average", average, AveragedModel)
         arguments.optional_functions(
             callback=callback, non_private_callback=non_private_callback, collate_fn=collate_fn
         )
         optimizers.check_optimizer(optimizer, scheduler)
         self._team = team = join(model, distributed)
-        self._scheduler, self._average, self._callback = scheduler, average, callback
+        self._scheduler, self._callback, self._is_stopping = scheduler, callback, False
         records = records_of(dataset, collate_fn, views, micro_batch, user_ids, max_per_user)
         self._seed = arguments.optional_count("seed", seed, least=0)
         workers = arguments.count("num_workers", num_workers, least=0)
@@ -150,15 +149,17 @@ class PrivateTrainer:
             budget.batch_size,
             Sparsifier.create(sparsity, mask_every, budget.steps),
         )
-        optimizers.trained_parameters(team.model, optimizer, clipper)
+        trained = optimizers.trained_parameters(team.model, optimizer, clipper)
+        self._average = average_of(average, team.model, optimizer)
         parts = {
             "model": team.model,
             "optimizer": optimizer,
             "scheduler": scheduler,
-            "average": average,
+            "average": self._average,
         }
         self._checkpoint = TrainerCheckpoint(budget, mechanism, records, parts)
         team.start((self._checkpoint.settings, seed, micro_batch), records, self._checkpoint.parts)
+        self._frozen = FrozenWeights(team.model, trained.values())
         ledger = Ledger(team.random_bytes(16).hex())
         self._run = Run(mechanism, optimizer, records, team, ledger, self._seed)
         self._run.on_clipped = non_private_callback
@@ -198,12 +199,30 @@ class PrivateTrainer:
         """Return an upper bound on the ε spent so far, at the trainer's δ or another."""
         return self._run.ledger.epsilon(self.delta if delta is None else delta)
 
-    def fit(self, *, progress: bool = True) -> None:
-        """Take the remaining steps, with a progress bar on standard error if ``progress``."""
-        if progress and self._team.is_first:
-            run_with_bar(self.step, lambda: self._run.ledger.steps, self.steps, self.epsilon)
-        while self.steps_left:
+    def fit(self, epochs: float | None = None, *, progress: bool = True) -> None:
+        """Take the remaining steps, or at most ``epochs`` of them, or those until ``stop``.
+
+        With ``progress``, there is a bar on standard error.
+        """
+        ledger = self._run.ledger
+        end = self.steps if epochs is None else self._budget.after(epochs, ledger.steps)
+        self._is_stopping = False
+
+        def step() -> bool:
+            if ledger.steps >= min(end, self.steps) or self._team.on_any_rank(self._is_stopping):
+                return False
             self.step()
+            return True
+
+        if progress and self._team.is_first:
+            run_with_bar(step, lambda: ledger.steps, self.steps, self.epsilon)
+        else:
+            while step():
+                pass
+
+    def stop(self) -> None:
+        """End the running ``fit`` after this step, on every rank. Another ``fit`` goes on."""
+        self._is_stopping = True
 
     def step(self) -> None:
         """Draw a batch and make one private update.
@@ -241,16 +260,19 @@ class PrivateTrainer:
             indices = torch.tensor(random.sample(range(size), count))
             return run.rehearse(step, run.records.requests(indices, stream), program, always=True)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint, whole or not at all. It is as private as the model."""
+    def save(self, path: str | os.PathLike[str], *, frozen: bool = False) -> None:
+        """Write a checkpoint, whole or not at all.
+
+        Where most of the model is frozen, those weights are left out, unless ``frozen``.
+        """
         with self._team.whole_states(self._checkpoint.parts):
-            self._checkpoint.save(path, self._run)
+            self._checkpoint.save(path, self._run, None if frozen else self._frozen)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Resume from a checkpoint with the same settings. ε never falls."""
         self._team.check_same_checkpoint(path)
         with self._team.whole_states(self._checkpoint.parts):
-            self._checkpoint.load(path, self._run)
+            self._checkpoint.load(path, self._run, self._frozen)
         self._run.renew_key()
         self._batches.stop()
 

@@ -8,11 +8,12 @@ from eachgrad.errors import EachgradError
 from eachgrad.privacy import checkpoint
 from eachgrad.privacy.batches import Records
 from eachgrad.privacy.budget import Budget
+from eachgrad.privacy.frozen import FrozenWeights
 from eachgrad.privacy.mechanism import Mechanism
 from eachgrad.privacy.run import Run
 
 _FORMAT = "eachgrad.PrivateTrainer"
-_VERSION = 1
+_VERSION = 2  # Version 1 has no "frozen", and leaves nothing out.
 _FIELDS = {"settings": dict, "steps_taken": int, "ledger": dict, "mask": dict, "classes": dict}
 
 
@@ -36,7 +37,7 @@ class TrainerCheckpoint:
             "views": records.views,
         }
 
-    def save(self, path: str | os.PathLike[str], run: Run) -> None:
+    def save(self, path: str | os.PathLike[str], run: Run, frozen: FrozenWeights | None) -> None:
         states = {name: part.state_dict() for name, part in self.parts.items()}
         for name in states.keys() & {"optimizer", "scheduler"}:
             states[name] = checkpoint.plain(states[name])
@@ -51,10 +52,11 @@ class TrainerCheckpoint:
             },
             "mask": run.mask,
             "classes": self._classes(),
+            "frozen": {} if frozen is None else frozen.leave_out(states),
         }
         checkpoint.write(path, contents | states)
 
-    def load(self, path: str | os.PathLike[str], run: Run) -> None:
+    def load(self, path: str | os.PathLike[str], run: Run, frozen: FrozenWeights) -> None:
         contents = checkpoint.read(path)
         checkpoint.check_format(path, contents, _FORMAT, _VERSION)
         if not _well_formed(contents):
@@ -70,6 +72,7 @@ class TrainerCheckpoint:
                 f"Cannot load {path}: it was saved with other settings ({'; '.join(differences)}). "
                 "Build the trainer as it was built then, so that ε stays true."
             )
+        frozen.put_back(path, contents.get("frozen", {}), contents)
         parameters = dict(run.model.named_parameters())
         with checkpoint.all_or_nothing(path, self.parts):
             for name, part in self.parts.items():
@@ -89,6 +92,12 @@ class TrainerCheckpoint:
 
 def _well_formed(contents: dict[str, Any]) -> bool:
     if not all(isinstance(contents.get(name), kind) for name, kind in _FIELDS.items()):
+        return False
+    frozen = contents.get("frozen", {})
+    if not isinstance(frozen, dict) or not all(
+        part in ("model", "average") and isinstance(keys, dict) and part in contents
+        for part, keys in frozen.items()
+    ):
         return False
     charged = contents["ledger"].values()
     counts = all(isinstance(steps, int) and steps >= 0 for steps in charged)
