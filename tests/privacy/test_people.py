@@ -262,7 +262,7 @@ def test_bad_ids_are_refused(options, message):
         linear_trainer(torch.eye(3), **{"batch_size": 1, "steps": 1} | options)
 
 
-def test_a_run_resumes_only_with_the_same_people(tmp_path):
+def test_a_run_resumes_only_with_the_same_unit(tmp_path):
     def built(**changes):
         clinic = Clinic()
         options = {"batch_size": 2, "steps": 4, "max_per_user": 2, "noise_multiplier": 1.0}
@@ -280,7 +280,6 @@ def test_a_run_resumes_only_with_the_same_people(tmp_path):
     assert resumed.epsilon() == trainer.epsilon()
     items = {"user_ids": None, "max_per_user": None}
     for changes, message in [
-        ({"user_ids": [*IDS[:-1], IDS[1]]}, "checksum of user_ids"),
         ({"max_per_user": 3}, "max_per_user is 2"),
         (items, "number of people is 5 in the file"),
     ]:
@@ -289,6 +288,16 @@ def test_a_run_resumes_only_with_the_same_people(tmp_path):
     built(**items)[1].save(path)
     with pytest.raises(eg.EachgradError, match="number of people is None in the file"):
         resumed.load(path)
+
+
+def test_a_checkpoint_tells_nothing_of_who_has_which_items(tmp_path):
+    def saved(ids):
+        options = {"batch_size": 2, "steps": 4, "noise_multiplier": 1.0, "user_ids": ids}
+        Clinic().trainer(**options).save(tmp_path / "run.pt")
+        contents = torch.load(tmp_path / "run.pt")
+        return repr({key: value for key, value in contents.items() if key != "model"})
+
+    assert saved(IDS) == saved([*IDS[:-1], IDS[1]])
 
 
 def test_sorting_plain_text_is_found_by_comparison():

@@ -79,8 +79,9 @@ class RankTeam(Team):
         self._require_same((settings, list(parts)), f"The trainer's settings differ. {same}")
         self._require_same(outline, f"The model's parameters or buffers differ. {same}")
         self._require_same(
-            _fingerprint(records),
-            "The datasets differ. Give every rank the whole dataset: the trainer splits batches.",
+            (_fingerprint(records), records.grouping()),
+            "The datasets differ, or their user_ids. Give every rank the whole dataset: the "
+            "trainer splits batches.",
         )
         if self._replicas is None:
             return

@@ -86,6 +86,10 @@ class Records(Dataset[Any]):
         """What a resumed run must share with the saved one, for ε to be of the same records."""
         return {"len(dataset)": self.size}
 
+    def grouping(self) -> object:
+        """Which items share a record. Ranks compare it. It is private, so it is never saved."""
+        return None
+
     def require_size(self, size: int) -> None:
         if len(self.dataset) != size:
             raise EachgradError(

@@ -71,11 +71,10 @@ class PeopleRecords(Records):
         return len(self.people)
 
     def settings(self) -> dict[str, object]:
-        return {
-            "the number of people": self.size,
-            "the checksum of user_ids": self.people.checksum(),
-            "max_per_user": self.most_items,
-        }
+        return {"the number of people": self.size, "max_per_user": self.most_items}
+
+    def grouping(self) -> object:
+        return self.people.checksum()
 
     def require_size(self, size: int) -> None:
         super().require_size(len(self.people.items))

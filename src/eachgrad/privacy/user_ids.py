@@ -51,9 +51,9 @@ class People:
         return self.items[self.starts[person] : self.starts[person + 1]]
 
     def checksum(self) -> str:
-        """Of who shares a person with whom. It is too short to spell that out, and no id enters."""
+        """Of which items share a person."""
         grouping = np.concatenate([self.starts, self.items]).astype("<i8")
-        return hashlib.sha256(grouping.tobytes()).hexdigest()[:8]
+        return hashlib.sha256(grouping.tobytes()).hexdigest()
 
 
 def _plain(value: Any) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from eachgrad.errors import EachgradError, NotSeparable
 from eachgrad.gradients import per_sample
+from eachgrad.gradients.full_precision import full_precision
 from eachgrad.graph import nodes
 from eachgrad.graph.walk import Graph
 from eachgrad.privacy.batches import Records
@@ -132,7 +133,9 @@ class Trials:
         steadying.jitter = None if jitter is None else torch.Generator().manual_seed(jitter)
         python = self.real.python_state if seed is None else None
         norms = direction = None
-        with torch.enable_grad(), seeded(seed or 0, device, python), ExitStack() as steadied:
+        repeatably = seeded(seed or 0, device, python)
+        # cuDNN would round to TF32 at some sizes of batch, and not at others.
+        with torch.enable_grad(), repeatably, full_precision, ExitStack() as steadied:
             steadied.enter_context(steadying.on())
             batch, collation_draws = self._collated(company, seed)
             if alike:
@@ -157,7 +160,7 @@ class Trials:
                 trail.forcing = None
                 writes = followed.close()
         self._compare_writes(writes, comparable=jitter is None and seed is None)
-        # Accelerators may multiply float32 in TensorFloat-32.
+        # An accelerator's kernels, such as attention's, may be coarser than its dtype.
         rounding = max(steadying.rounding, 0 if device.type == "cpu" else 2.0**-14)
         found = losses.tolist(), norms, direction, {draws}, rounding
         return Outcome(*found, followed.log, followed.suspicion)
