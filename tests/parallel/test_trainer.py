@@ -84,7 +84,7 @@ def test_people_are_clipped_once_on_any_number_of_ranks(mesh):
     trainer = clinic.trainer(max_norm=0.5, micro_batch=4)
     torch.testing.assert_close(movement(clinic.model, trainer.step), expected)
     if mesh.size() > 1:
-        with pytest.raises(eg.InvalidArgument, match="settings differ"):
+        with pytest.raises(eg.InvalidArgument, match="user_ids"):
             clinic.trainer(user_ids=IDS[::-1] if dist.get_rank() else IDS)
 
 
