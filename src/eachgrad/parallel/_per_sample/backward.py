@@ -15,6 +15,7 @@ from eachgrad.gradients.result import PerSampleGradients, Source, exact_arithmet
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Edge, Grads, Node
 from eachgrad.graph.walk import is_collective
+from eachgrad.kernels.devices import chunk_values
 from eachgrad.parallel._dtensor import Spread, gathered, to_local
 from eachgrad.parallel._per_sample.plan import DTENSOR_NODES, ShardedPlan
 from eachgrad.parallel._per_sample.result import ShardedGradients
@@ -73,7 +74,7 @@ class _ShardedRegion(Region):
     @property
     def size(self) -> int:
         """Shards differ in size, so every rank takes one sample at a time."""
-        return base.CHUNK_VALUES
+        return chunk_values(base.CHUNK_VALUES, self.device)
 
     @property
     def can_sum_first(self) -> bool:
