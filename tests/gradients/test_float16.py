@@ -203,3 +203,11 @@ def test_a_slope_beyond_the_range_of_float16():
     x = torch.tensor([[2.0**-18, 2.0**-22], [2.0**-20, 2.0**-17]], dtype=torch.float16)
     grads = eg.per_sample((x * weight).log().sum(1), {"w": weight})
     torch.testing.assert_close(grads.stack()["w"], torch.ones(2, 2), rtol=1e-3, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_complex_halves():
+    weight, x = torch.ones(2, 2, requires_grad=True), torch.randn(5, 2, 2)
+    pairs = torch.view_as_real(torch.view_as_complex((x * weight).half()).clone())
+    grads = eg.per_sample(pairs.float().sum((1, 2)) * SIZES, {"w": weight})
+    assert_each_record_is_close(grads.stack(), {"w": x * SIZES[:, None, None]})
