@@ -20,7 +20,7 @@ lint: $(VENV)/dev
 
 sweep: $(VENV)/dev
 	$(PYTEST) tests/graph/sweep_operators.py tests/privacy/sweep_marks.py \
-		tests/device/sweep_compilation.py tests/export/sweep_sizes.py
+		tests/device/sweep_compilation.py tests/export/sweep_sizes.py tests/gradients/sweep_graphs.py
 
 docs: $(VENV)/dev
 	$(BIN)/mkdocs build --strict

@@ -10,4 +10,5 @@ def sent(indices: NDArray[np.int64], device: torch.device) -> Tensor:
     """A tensor that may share the array's memory. The copy does not wait for the device."""
     if not (indices.flags.c_contiguous and indices.flags.writeable):
         indices = indices.copy()
-    return torch.from_numpy(indices).to(device, non_blocking=True)
+    host = torch.from_numpy(indices)
+    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
