@@ -61,7 +61,7 @@ class MixtureOfExperts(nn.Module):
         out = torch.zeros_like(flat)
         for k, expert in enumerate(self.experts):
             (rows,) = torch.where(choice == k)
-            out = out.index_add(0, rows, gate[rows, None] * expert(flat[rows]))
+            out = out.index_add(0, rows, (gate[rows, None] * expert(flat[rows])).to(out))
         return out.reshape(x.shape)
 
 

@@ -218,6 +218,9 @@ DEVICE_CASES: dict[str, Case] = {
     )[0],
     "CudnnBatchNorm": lambda t: _batch_norm(torch.cudnn_batch_norm, t),
     "FusedRmsNorm": lambda t: torch.ops.aten._fused_rms_norm(t(2, 2, 4), [4], t(4), 0.5)[0],
+    "GroupedMm": lambda t: torch._grouped_mm(
+        t(4, 4), t(2, 4, 4), torch.tensor([1, 4], dtype=torch.int32, device=t.device)
+    ),
     "Linear": lambda t: F.linear(_cube(t), t(2, 2), t(2)),
 }
 """These run on the device where the node was met, in float32."""
