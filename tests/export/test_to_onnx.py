@@ -375,6 +375,7 @@ def test_openvino_keeps_two_draws_of_one_shape_apart(tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch scripts nothing")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 scripts nothing")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_layer_is_named(tmp_path):
     model = nn.Sequential(OrderedDict(head=torch.jit.script(nn.Linear(3, 3))))

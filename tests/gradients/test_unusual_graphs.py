@@ -89,6 +89,7 @@ def test_a_batch_that_wraps_another_tensor(name):
     grads = eg.per_sample(case.losses(case.model(Wrapper(*case.inputs)), case.targets), case.model)
     assert_close(unwrapped(grads.norms()), rows.norm(dim=1), 1e-9)
     assert_close(joined(unwrapped(grads.sum())), rows.sum(0), 1e-9)
+    assert_close(joined(unwrapped(grads.stack()), 1), rows, 1e-9)
 
 
 @pytest.mark.parametrize("chunk", [10, base.CHUNK_VALUES])

@@ -8,6 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from eachgrad.parallel import GatherWarning, shard
+from eachgrad.releases import dtensor_has_second_derivatives
 
 SPLITS = ["out_channels", "in_channels", "height"]
 
@@ -57,6 +58,7 @@ def no_gathering():
 
 def derivatives(model, inputs, second=True):
     """The output, a loss's gradients, and the gradients of their squared norm."""
+    second = second and dtensor_has_second_derivatives()
     inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
     leaves = [x for x in (*inputs, *model.parameters()) if x.requires_grad]
     torch.manual_seed(1)

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 import eachgrad as eg
 from benchmarks.ranks import Traffic
 from eachgrad.parallel import GatherWarning, reduce
+from eachgrad.releases import dtensor_has_second_derivatives
 from tests.parallel.models import MODELS, Then, critic
 from tests.parallel.oracle import SPLITS, assert_same, randn, sharded_copy, unsettled, whole
 from tests.parallel.test_operations import ANY_SPLIT, SHAPE, after_convolution
@@ -29,6 +30,9 @@ def on_the_shards(model, *inputs):
 def in_dtensor_arithmetic(model, *inputs):
     output = model(*inputs)
     return output.sin().sum(list(range(1, output.ndim)))
+
+
+NEEDS_SECOND = pytest.mark.skipif(not dtensor_has_second_derivatives(), reason="it is refused")
 
 
 def with_a_gradient_penalty(model, x):
@@ -103,7 +107,12 @@ def test_every_quantity_under_a_mask(mesh, split):
 
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize(
-    "losses_of", [in_dtensor_arithmetic, with_a_gradient_penalty, called_twice]
+    "losses_of",
+    [
+        in_dtensor_arithmetic,
+        called_twice,
+        pytest.param(with_a_gradient_penalty, marks=NEEDS_SECOND),
+    ],
 )
 @pytest.mark.ranks(2)
 def test_other_losses(mesh, losses_of, split):

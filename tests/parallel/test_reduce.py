@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 import eachgrad as eg
 from benchmarks.ranks import Traffic
 from eachgrad.parallel import reduce
+from eachgrad.releases import dtensor_has_second_derivatives
 from tests.parallel.oracle import assert_same, randn, whole
 
 MODES = ["sum", "mean", "prod", "max", "min"]
@@ -29,7 +30,10 @@ def orders(function, x):
     x = x.detach().requires_grad_()
     value = whole(function(x))
     weights = torch.arange(1, value.numel() + 1).view(value.shape)
-    (first,) = torch.autograd.grad((value.sin() * weights).sum(), x, create_graph=True)
+    twice = dtensor_has_second_derivatives()
+    (first,) = torch.autograd.grad((value.sin() * weights).sum(), x, create_graph=twice)
+    if not twice:
+        return [value, whole(first)]
     (second,) = torch.autograd.grad(whole(first).square().sum(), x)
     return [value, whole(first), whole(second)]
 

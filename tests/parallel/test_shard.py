@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import eachgrad as eg
 from benchmarks.ranks import Traffic
 from eachgrad.parallel import GatherWarning, reduce, shard
+from eachgrad.releases import dtensor_has_second_derivatives
 from tests.parallel.models import MODELS, Then, UNet
 from tests.parallel.oracle import (
     SPLITS,
@@ -65,6 +66,11 @@ def test_takes_a_dtensor_in_any_placement(mesh, split):
 @pytest.mark.ranks(2)
 def test_gradient_penalty_in_dtensor_arithmetic(mesh, split):
     model, x = nn.Sequential(nn.Conv2d(5, 7, 3), nn.Tanh()).double(), randn(2, 5, 9, 4)
+    if not dtensor_has_second_derivatives():
+        loss = sharded_copy(model, mesh, split)(x.requires_grad_()).sum()
+        with pytest.raises(RuntimeError, match=r"Upgrade to torch 2\.13"):
+            torch.autograd.grad(loss, x, create_graph=True)
+        return
     results = []
     for contender in (sharded_copy(model, mesh, split), model):
         x = x.detach().requires_grad_()

@@ -144,10 +144,13 @@ def test_the_last_of_two_threads_puts_the_flags_back():
         inside.append(torch.get_float32_matmul_precision())
 
     thread = threading.Thread(target=read_first)
-    thread.start()
-    assert entered.wait(30)
-    with Accelerator(outlast_the_first):
-        second.sum()
+    # The two modes end out of turn. The outer one puts back torch's own process-wide note of
+    # them, which would stop torch 2.10 from compiling in later tests.
+    with Accelerator(lambda: None):
+        thread.start()
+        assert entered.wait(30)
+        with Accelerator(outlast_the_first):
+            second.sum()
     assert (inside, flags()) == (["highest"], before)
 
 

@@ -23,6 +23,7 @@ from eachgrad.graph.layout import Layout
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.scaling import Scaler, is_narrow
 from eachgrad.precision import widened
+from eachgrad.releases import graph_keeper
 
 # The backward of each of these has a batching rule, so that `vmap` neither warns nor loops.
 _BATCHABLE = frozenset(
@@ -75,6 +76,7 @@ class Region:
     replays: list[Replay] = field(default_factory=list)
     members: list[Node] = field(default_factory=list)
     scaler: Scaler | None = None  # If any of its gradients are float16.
+    keeper: Tensor | None = None
 
     @property
     def size(self) -> int:
@@ -245,7 +247,9 @@ def group_pulled_nodes(plan: Plan) -> dict[Node, Node]:
 def find_regions(plan: Plan, forms: Mapping[Edge, Form], replays: Sequence[Replay]) -> list[Region]:
     leaders = group_pulled_nodes(plan)
     regions: dict[Node, Region] = defaultdict(
-        lambda: Region(plan.count, plan.ownership.shares_activations)
+        lambda: Region(
+            plan.count, plan.ownership.shares_activations, keeper=graph_keeper(plan.root)
+        )
     )
     for name, edge in plan.targets.items():
         if edge in plan.pulled:

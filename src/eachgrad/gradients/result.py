@@ -316,5 +316,5 @@ def accumulate(sums: dict[str, Tensor], terms: Mapping[str, Tensor]) -> None:
 
 def _own(grads: Tensor, form: Form) -> Tensor:
     """``grads`` as a contiguous tensor that shares no memory with ``form``."""
-    shares = torch._C._is_alias_of(grads, form.tensors()[0])
+    shares = torch._C._is_alias_of(grads, form.tensors()[0])  # type: ignore[attr-defined]
     return grads.clone(memory_format=torch.contiguous_format) if shares else grads.contiguous()

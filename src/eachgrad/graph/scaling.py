@@ -197,7 +197,9 @@ class Scaling:
     def _chosen(self, node: Node, grads: Mapping[Edge, Tensor], units: Tensor | None) -> Tensor:
         """The powers of two that bring the gradients to the node's length, or up to twice that."""
         length = self._lengths[node]
-        grads = {e: g.cfloat() if g.dtype == torch.complex32 else g for e, g in grads.items()}
+        grads = {
+            e: g.to(torch.complex64) if g.dtype == torch.complex32 else g for e, g in grads.items()
+        }
         # A NaN may yet be masked out, so it must spoil nothing: it counts as zero where a gradient
         # is first scaled, and further on it leaves the unit as it is.
         if units is None:

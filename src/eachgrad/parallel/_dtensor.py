@@ -14,7 +14,8 @@ from torch.autograd import Function
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from eachgrad.errors import InvalidArgument
+from eachgrad import releases
+from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.parallel._collectives import applied
 from eachgrad.parallel._layout import Layout
 from eachgrad.parallel._ranks import Ranks
@@ -97,6 +98,14 @@ def _placed(x: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> DTe
     return x.redistribute(mesh, placements)
 
 
+def _check_order() -> None:
+    if torch.is_grad_enabled() and not releases.dtensor_has_second_derivatives():
+        raise EachgradError(
+            f"A sharded model cannot take create_graph=True on torch {torch.__version__}, whose "
+            "DTensor gives wrong second derivatives. Upgrade to torch 2.13 or later."
+        )
+
+
 class ToLocal(Function):
     @staticmethod
     def forward(ctx: Any, x: DTensor) -> Tensor:
@@ -107,6 +116,7 @@ class ToLocal(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
+        _check_order()
         return from_local(grad, ctx.spread)
 
 
@@ -118,4 +128,5 @@ class FromLocal(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
+        _check_order()
         return to_local(_placed(grad, ctx.spread.mesh, ctx.spread.placements)), None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from eachgrad import releases
 from eachgrad.errors import EachgradError
 from eachgrad.privacy import optimizers
 from eachgrad.privacy.batches import Records
@@ -23,7 +24,7 @@ from eachgrad.privacy.loop.model_call import ModelCall
 from eachgrad.privacy.loop.numbers import Constants
 from eachgrad.privacy.loop.recorder import Recorder
 from eachgrad.privacy.loop.replay import TapeProgram
-from eachgrad.privacy.loop.tape import Tape
+from eachgrad.privacy.loop.tape import Kind, Tape
 from eachgrad.privacy.loop.tickets import Piece, Ticket, Tickets, Undone, skipped
 from eachgrad.privacy.loop.watch import Watch, unpark, unwatched
 from eachgrad.privacy.mechanism import Mechanism
@@ -210,6 +211,8 @@ class Loop:
         if call is None or not piece.indices:
             step.model_state = followed.close().after
         else:
+            if releases.HIDES_BACKWARD and not ticket.tape.leading_to(Kind.BACKWARD):
+                raise releases.hidden_backward()
             if self._scale is not None:
                 loss_scaling.check_loss_is_wide(ticket.tape)
             refusal = python_values.refusal(ticket.tape, numbers, self._watch.is_untraced)
