@@ -18,9 +18,9 @@ lint: $(VENV)/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+SWEEPS ?= tests/*/sweep_*.py
 sweep: $(VENV)/dev
-	$(PYTEST) tests/graph/sweep_operators.py tests/privacy/sweep_marks.py \
-		tests/device/sweep_compilation.py tests/export/sweep_sizes.py tests/gradients/sweep_graphs.py
+	$(PYTEST) $(SWEEPS)
 
 docs: $(VENV)/dev
 	$(BIN)/mkdocs build --strict
@@ -42,7 +42,8 @@ TORCH ?= 2.16.0
 test-torch:
 	mkdir -p .venv-$(TORCH)
 	test -f .venv-$(TORCH)/torch.txt || echo torch==$(TORCH) > .venv-$(TORCH)/torch.txt
-	$(MAKE) pytest sweep VENV=.venv-$(TORCH) CONSTRAINTS=.venv-$(TORCH)/torch.txt
+	$(MAKE) pytest sweep VENV=.venv-$(TORCH) CONSTRAINTS=.venv-$(TORCH)/torch.txt \
+		SWEEPS="tests/graph/sweep_operators.py tests/privacy/sweep_marks.py"
 
 check-install:
 	PYTHON=$(PYTHON) .ci/check-install

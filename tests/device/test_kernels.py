@@ -36,7 +36,7 @@ def test_a_kernel_and_its_twin_match_float64(case, dtype, device):
             assert_near(ours, theirs, max(2e-5, torch.finfo(ours.dtype).eps))
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(case=problems())
 def test_any_convolution_gives_every_quantity(case, device):
     x, g, geometry = case

@@ -23,6 +23,7 @@ from eachgrad.graph.nodes import Edge, Grads, Node, Shape
 from eachgrad.graph.passes import nodes_that_run, visit_gradients
 from eachgrad.graph.scaling import Scaler, Scaling
 from eachgrad.graph.walk import Graph
+from eachgrad.precision import widened
 
 # One entry per dimension: the largest magnitude in each of its slices.
 Profile = list[Tensor]
@@ -149,7 +150,7 @@ def _owners_despite_nan(real: Tensor, stand_ins: Sequence[Tensor], table: Tensor
 
 def _owners(sizes: Tensor, table: Tensor) -> Tensor | None:
     """Each slice's sample, from its largest magnitude in each pass: ``[passes, slices]``."""
-    rounding, stacked = torch.finfo(sizes.dtype).eps ** 0.5, sizes.double()
+    rounding, stacked = torch.finfo(sizes.dtype).eps ** 0.5, widened(sizes)
     present, largest = stacked != 0, stacked.amax(0)
     # A backward function that rescales by the whole batch gives a slice another size in each pass.
     if (present & (largest - stacked > rounding * largest)).any():
