@@ -20,6 +20,8 @@ OPERATORS = [
     if torch.float64 in op.supported_dtypes("cpu")
     and not op.name.startswith(("sparse", "resize", "to_sparse", "as_strided"))
     and "empty" not in op.name
+    # The oracle's NaN makes it corrupt memory. The marks meet it as linalg.eig, which refuses NaN.
+    and op.name != "linalg.eigvals"
 ]
 
 
