@@ -61,6 +61,24 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, stop):
     assert resumed.trainer.epsilon() == whole.trainer.epsilon()
 
 
+def test_a_loop_that_keeps_the_model_and_optimiser_itself_resumes_from_the_state(tmp_path):
+    whole, first, second = (Run(steps, scheduler=None) for steps in (8, 3, 0))
+    torch.save(first.trainer.state_dict(), tmp_path / "state.pt")
+    state = torch.load(tmp_path / "state.pt", weights_only=True)
+    assert not state.keys() & {"model", "optimizer"}
+    second.model.load_state_dict(first.model.state_dict())
+    second.optimizer.load_state_dict(first.optimizer.state_dict())
+    second.trainer.load_state_dict(state)
+    while second.trainer.steps_left:
+        assert not movement(second.model, second.trainer.backward).any()
+        second.optimizer.step()
+        second.trainer.end_step()
+    assert torch.equal(weights(second.model), weights(whole.model))
+    assert torch.equal(weights(second.average), weights(whole.average))
+    second.trainer.load_state_dict(state)
+    assert second.trainer.epsilon() == spent(8)
+
+
 def test_the_first_format_still_loads():
     run, saved = Run(), torch.load(FIXTURE, weights_only=True)
     run.trainer.load(FIXTURE)

@@ -63,7 +63,7 @@ def test_people_whom_the_engine_cannot_separate_go_one_at_a_time(monkeypatch):
             raise eg.NotSeparable
         return eg.per_sample(losses, parameters)
 
-    for module in ("run", "checks.trials"):
+    for module in ("team", "checks.trials"):
         monkeypatch.setattr(f"eachgrad.privacy.{module}.per_sample", only_alone)
     clinic = Clinic(crops=True)
     expected = clipped(clinic.gradients(), 0.5).sum(0)

@@ -86,7 +86,7 @@ def test_a_batch_that_the_engine_cannot_separate_goes_one_record_at_a_time(monke
             raise NotSeparable
         return per_sample(losses, parameters)
 
-    for module in ("run", "checks.trials"):
+    for module in ("team", "checks.trials"):
         monkeypatch.setattr(f"eachgrad.privacy.{module}.per_sample", only_alone)
     case = small_case()
     expected = clipped(gradient_rows(case), 1.0).sum(0)

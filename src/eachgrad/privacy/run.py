@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from eachgrad.errors import NotSeparable
-from eachgrad.gradients import per_sample
 from eachgrad.gradients.result import accumulate
 from eachgrad.privacy import optimizers
 from eachgrad.privacy.batches import Records, Request
@@ -190,7 +189,7 @@ class Run:
         self, step: Step, followed: FollowedPass, forward: Forward
     ) -> Clipped | PartialGradient:
         with self._losses(step, followed, forward) as losses:
-            grads = per_sample(losses, step.parameters)
+            grads = self.team.per_sample(losses, step.parameters)
             if grads._interaction is not None and len(losses) > 1:
                 raise refusals.mixing_in_graph(grads._interaction)
             grads = grads.masked(step.keep) if step.keep else grads

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from eachgrad.errors import InvalidArgument, SamplesInteract
+from eachgrad.gradients import PerSampleGradients, per_sample
 from eachgrad.privacy.batches import Records
 
 Tensors = dict[str, Tensor]
@@ -42,6 +43,9 @@ class Team:
 
     def losses(self, batch_losses: Callable[[Any], Tensor], batch: Any) -> Tensor:
         return batch_losses(batch)
+
+    def per_sample(self, losses: Tensor, parameters: Tensors) -> PerSampleGradients:
+        return per_sample(losses, parameters)
 
     def anywhere(self, *facts: bool) -> list[bool]:
         """Whether each fact holds in any of the processes that share a model, and so its passes."""

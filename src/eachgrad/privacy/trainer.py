@@ -209,7 +209,7 @@ class PrivateTrainer:
         self._is_stopping = False
 
         def step() -> bool:
-            if ledger.steps >= min(end, self.steps) or self._team.on_any_rank(self._is_stopping):
+            if ledger.steps >= min(end, self.steps) or self.is_stopping():
                 return False
             self.step()
             return True
@@ -224,10 +224,25 @@ class PrivateTrainer:
         """End the running ``fit`` after this step, on every rank. Another ``fit`` goes on."""
         self._is_stopping = True
 
+    def is_stopping(self) -> bool:
+        """Return whether ``stop`` was called on any rank. Every rank must ask."""
+        return self._team.on_any_rank(self._is_stopping)
+
     def step(self) -> None:
         """Draw a batch and make one private update.
 
         An error before the update leaves the weights and ε as they were.
+        """
+        self.backward()
+        optimizers.step(self._run.optimizer)
+        if self._scheduler is not None:
+            self._scheduler.step()
+        self.end_step()
+
+    def backward(self) -> None:
+        """Draw a batch, charge a step, and put its private gradient in ``.grad``.
+
+        This is for a loop that steps the optimiser and scheduler itself, then calls ``end_step``.
         """
         if not self.steps_left:
             raise EachgradError(
@@ -237,9 +252,9 @@ class PrivateTrainer:
         step = self._run.begin()
         step.sums = self._team.total(lambda: self._own_sums(step), step.parameters)
         self._run.release(step)
-        optimizers.step(self._run.optimizer)
-        if self._scheduler is not None:
-            self._scheduler.step()
+
+    def end_step(self) -> None:
+        """After an update: renew ``average``, fetch ahead and call ``callback``."""
         if self._average is not None:
             self._average.update_parameters(self._run.model)
         self._batches.read_ahead(self.steps)
@@ -273,7 +288,17 @@ class PrivateTrainer:
         self._team.check_same_checkpoint(path)
         with self._team.whole_states(self._checkpoint.parts):
             self._checkpoint.load(path, self._run, self._frozen)
-        self._run.renew_key()
+        self._batches.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what ``save`` writes, less the model, the optimiser and the scheduler."""
+        with self._team.whole_states(self._checkpoint.own_parts):
+            return self._checkpoint.state(self._run, self._checkpoint.own_parts)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from ``state_dict`` or a checkpoint's contents, on every rank. ε never falls."""
+        with self._team.whole_states(self._checkpoint.own_parts):
+            self._checkpoint.restore("the state", state, self._run, self._checkpoint.own_parts)
         self._batches.stop()
 
     def _own_sums(self, step: Step) -> dict[str, Tensor]:

@@ -24,6 +24,8 @@ class TrainerCheckpoint:
         self, budget: Budget, mechanism: Mechanism, records: Records, parts: Mapping[str, Any]
     ) -> None:
         self.parts = {name: part for name, part in parts.items() if part is not None}
+        # Those that a framework around the trainer does not know of.
+        self.own_parts = {name: self.parts[name] for name in self.parts.keys() & {"average"}}
         self.settings: dict[str, object] = {  # Under the names that the trainer takes.
             **records.settings(),
             "batch_size": budget.batch_size,
@@ -38,10 +40,15 @@ class TrainerCheckpoint:
         }
 
     def save(self, path: str | os.PathLike[str], run: Run, frozen: FrozenWeights | None) -> None:
-        states = {name: part.state_dict() for name, part in self.parts.items()}
+        contents = self.state(run, self.parts)
+        contents["frozen"] = {} if frozen is None else frozen.leave_out(contents)
+        checkpoint.write(path, contents)
+
+    def state(self, run: Run, parts: Mapping[str, Any]) -> dict[str, Any]:
+        states = {name: part.state_dict() for name, part in parts.items()}
         for name in states.keys() & {"optimizer", "scheduler"}:
             states[name] = checkpoint.plain(states[name])
-        contents = {
+        return {
             "format": _FORMAT,
             "version": _VERSION,
             "settings": self.settings,
@@ -51,17 +58,27 @@ class TrainerCheckpoint:
                 for name, phases in run.ledger.entries().items()
             },
             "mask": run.mask,
-            "classes": self._classes(),
-            "frozen": {} if frozen is None else frozen.leave_out(states),
+            "classes": _classes(parts),
+            **states,
         }
-        checkpoint.write(path, contents | states)
 
     def load(self, path: str | os.PathLike[str], run: Run, frozen: FrozenWeights) -> None:
-        contents = checkpoint.read(path)
+        self.restore(path, checkpoint.read(path), run, self.parts, frozen)
+
+    def restore(
+        self,
+        path: str | os.PathLike[str],
+        contents: Any,
+        run: Run,
+        parts: Mapping[str, Any],
+        frozen: FrozenWeights | None = None,
+    ) -> None:
         checkpoint.check_format(path, contents, _FORMAT, _VERSION)
         if not _well_formed(contents):
             raise EachgradError(f"Cannot load {path}: its fields are damaged. Use another copy.")
-        saved, here = contents["settings"] | contents["classes"], self.settings | self._classes()
+        saved, here = contents["settings"] | contents["classes"], self.settings | _classes(parts)
+        if frozen is None:
+            saved = {key: x for key, x in saved.items() if key not in ("optimizer", "scheduler")}
         differences = [
             f"{name} is {saved.get(name)} in the file and {here.get(name)} here"
             for name in saved | here
@@ -72,10 +89,11 @@ class TrainerCheckpoint:
                 f"Cannot load {path}: it was saved with other settings ({'; '.join(differences)}). "
                 "Build the trainer as it was built then, so that ε stays true."
             )
-        frozen.put_back(path, contents.get("frozen", {}), contents)
+        if frozen is not None:
+            frozen.put_back(path, contents.get("frozen", {}), contents)
         parameters = dict(run.model.named_parameters())
-        with checkpoint.all_or_nothing(path, self.parts):
-            for name, part in self.parts.items():
+        with checkpoint.all_or_nothing(path, parts):
+            for name, part in parts.items():
                 part.load_state_dict(contents[name])
             mask = {
                 name: keep.view(parameters[name].shape).to(parameters[name].device)
@@ -84,10 +102,12 @@ class TrainerCheckpoint:
         counts = contents["ledger"].items()
         run.ledger.merge({name: [run.mechanism.event(steps)] for name, steps in counts})
         run.steps_taken, run.mask = contents["steps_taken"], mask
+        run.renew_key()
 
-    def _classes(self) -> dict[str, str]:
-        """One optimiser would take another's state without complaint, and fail at the next step."""
-        return {name: type(part).__name__ for name, part in self.parts.items() if name != "model"}
+
+def _classes(parts: Mapping[str, Any]) -> dict[str, str]:
+    """One optimiser would take another's state without complaint, and fail at the next step."""
+    return {name: type(part).__name__ for name, part in parts.items() if name != "model"}
 
 
 def _well_formed(contents: dict[str, Any]) -> bool:
