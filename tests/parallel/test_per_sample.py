@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import eachgrad as eg
 from benchmarks.ranks import Traffic
+from eachgrad.gradients.api import one_process, run_pass
 from eachgrad.parallel import GatherWarning, reduce
 from eachgrad.releases import dtensor_has_second_derivatives
 from tests.parallel.models import MODELS, Then, critic
@@ -310,3 +311,13 @@ def test_patients_with_different_numbers_of_slices(mesh, split):
     slices = one_at_a_time(on_the_whole_output, model, [x])
     truth = {n: g.new_zeros(3, *g.shape[1:]).index_add(0, owners, g) for n, g in slices.items()}
     assert_same(eg.per_sample(losses, sharded).stack(), truth)
+
+
+@pytest.mark.ranks(2)
+def test_the_topology_is_the_graphs_own_unless_one_is_given(mesh):
+    model = nn.Conv1d(4, 4, 1)
+    sharded, x = sharded_copy(model, mesh, "out_channels"), torch.randn(3, 4, 5)
+    found = eg.per_sample(sharded(x).full_tensor().sum((1, 2)), sharded).norms()
+    assert_same(found, eg.per_sample(model(x).sum((1, 2)), model).norms())
+    with pytest.raises(eg.EachgradError, match="sharded across ranks"):
+        run_pass(sharded(x).full_tensor().sum((1, 2)), sharded, one_process, retain_graph=False)

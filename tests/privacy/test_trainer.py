@@ -81,13 +81,12 @@ def test_a_record_that_is_not_finite_contributes_zero(clipping, poison):
 
 
 def test_a_batch_that_the_engine_cannot_separate_goes_one_record_at_a_time(monkeypatch):
-    def only_alone(losses, parameters):
+    def only_alone(team, losses, parameters):
         if len(losses) > 1:
             raise NotSeparable
         return per_sample(losses, parameters)
 
-    for module in ("team", "checks.trials"):
-        monkeypatch.setattr(f"eachgrad.privacy.{module}.per_sample", only_alone)
+    monkeypatch.setattr("eachgrad.privacy.team.Team.per_sample", only_alone)
     case = small_case()
     expected = clipped(gradient_rows(case), 1.0).sum(0)
     assert_close(movement(case.model, trainer_for(case, micro_batch=11).step), expected)

@@ -13,20 +13,28 @@ from eachgrad.gradients.backward import Pass
 from eachgrad.gradients.plan import Plan
 from eachgrad.gradients.result import PerSampleGradients, exact_arithmetic
 from eachgrad.graph import nodes
-from eachgrad.graph.walk import spans_ranks
+from eachgrad.graph.walk import first_collective
 
-run_sharded: Callable[..., Pass] | None = None
-"""The pass for a graph that spans ranks. Importing ``eachgrad.parallel`` sets it."""
+Topology = Callable[..., Pass]
+"""How a graph lies across processes: it plans and runs the pass for losses and parameters."""
 
 
-def run_pass(losses: Tensor, model: Parameters, **options: bool) -> Pass:
-    arguments.check_losses(losses)
-    parameters = arguments.trainable_parameters(model)
-    if run_sharded and spans_ranks(nodes.edge_of(losses)[0]):
-        return run_sharded(losses, parameters, **options)
+def one_process(losses: Tensor, parameters: Mapping[str, Tensor], **options: bool) -> Pass:
     with exact_arithmetic(losses.device):
         plan = Plan(losses, parameters)
     return Pass(plan, torch.ones_like(losses), **options)
+
+
+def run_pass(
+    losses: Tensor, model: Parameters, topology: Topology | None = None, **options: bool
+) -> Pass:
+    """Without a ``topology``, the graph's own collectives say which it needs."""
+    arguments.check_losses(losses)
+    parameters = arguments.trainable_parameters(model)
+    if topology is None:
+        collective = first_collective(nodes.edge_of(losses)[0])
+        topology = one_process if collective is None else collective.topology()
+    return topology(losses, parameters, **options)
 
 
 def per_sample(losses: Tensor, model: Parameters, retain_graph: bool = False) -> PerSampleGradients:

@@ -1,8 +1,10 @@
 """The part of an autograd graph that lies between a tensor and some parameters."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from eachgrad.errors import EachgradError
 from eachgrad.graph import nodes
@@ -14,17 +16,30 @@ _VIEWS = frozenset(
     | {"ToCopy", "Squeeze", "Unsqueeze", "Slice", "Select", "Split", "SplitWithSizes", "Unbind"}
 )
 
-COLLECTIVES: set[type] = set()
-"""The Functions of ``eachgrad.parallel`` that have run. Each moves one tensor between ranks."""
+
+class Collective(torch.autograd.Function):
+    """A Function that moves one tensor between ranks."""
+
+    @staticmethod
+    def topology() -> Callable[..., Any]:
+        """What takes the engine's pass through a graph that holds this Function."""
+        raise NotImplementedError
 
 
 def is_collective(node: Node) -> bool:
-    return bool(COLLECTIVES) and nodes.function_class(node) in COLLECTIVES
+    kind = nodes.function_class(node)
+    return kind is not None and issubclass(kind, Collective)
+
+
+def first_collective(root: Node) -> Any:
+    """The class of a ``Collective`` in the graph, or None. It is free without a process group."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    return next(map(nodes.function_class, filter(is_collective, _producers_first(root))), None)
 
 
 def spans_ranks(root: Node) -> bool:
-    """Whether the graph passes through other processes. Free where nothing is sharded."""
-    return bool(COLLECTIVES) and any(map(is_collective, _producers_first(root)))
+    return first_collective(root) is not None
 
 
 class Graph:

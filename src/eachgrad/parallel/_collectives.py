@@ -12,14 +12,14 @@ derivatives of any order are right.
 | exchange  | local | local | exchange   |
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import Function
 
-from eachgrad.graph.walk import COLLECTIVES
+from eachgrad.graph.walk import Collective
 from eachgrad.parallel._layout import Layout
 from eachgrad.parallel._ranks import Holdings, Ranks
 
@@ -58,14 +58,20 @@ def pad_along(x: Tensor, dim: int, before: int, after: int, value: float = 0) ->
     return F.pad(x, [0, 0] * (x.ndim - 1 - dim) + [before, after], value=value)
 
 
-def applied(function: type[Function], *args: Any) -> Tensor:
-    """Run a collective, which the per-sample engine from then on looks for in its graphs."""
-    COLLECTIVES.add(function)
+class AcrossRanks(Collective):
+    @staticmethod
+    def topology() -> Callable[..., Any]:
+        from eachgrad.parallel._per_sample import run_sharded  # It is built on these Functions.
+
+        return run_sharded
+
+
+def applied(function: type[AcrossRanks], *args: Any) -> Tensor:
     result: Tensor = function.apply(*args)
     return result
 
 
-class AllSum(Function):
+class AllSum(AcrossRanks):
     @staticmethod
     def forward(ctx: Any, x: Tensor, ranks: Ranks) -> Tensor:
         ctx.ranks = ranks
@@ -76,7 +82,7 @@ class AllSum(Function):
         return fork(grad, ctx.ranks), None
 
 
-class Fork(Function):
+class Fork(AcrossRanks):
     @staticmethod
     def forward(ctx: Any, x: Tensor, ranks: Ranks) -> Tensor:
         ctx.ranks = ranks
@@ -87,7 +93,7 @@ class Fork(Function):
         return all_sum(grad, ctx.ranks), None
 
 
-class Gather(Function):
+class Gather(AcrossRanks):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layout: Layout) -> Tensor:
         ctx.layout = layout
@@ -98,7 +104,7 @@ class Gather(Function):
         return take(grad, ctx.layout), None
 
 
-class Take(Function):
+class Take(AcrossRanks):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layout: Layout) -> Tensor:
         ctx.layout = layout
@@ -110,7 +116,7 @@ class Take(Function):
         return gather(grad, ctx.layout), None
 
 
-class Exchange(Function):
+class Exchange(AcrossRanks):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, ranks: Ranks, dim: int, held: Holdings, wanted: Holdings

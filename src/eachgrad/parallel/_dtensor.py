@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from eachgrad import releases
 from eachgrad.errors import EachgradError, InvalidArgument
-from eachgrad.parallel._collectives import applied
+from eachgrad.parallel._collectives import AcrossRanks, applied
 from eachgrad.parallel._layout import Layout
 from eachgrad.parallel._ranks import Ranks
 
@@ -106,7 +105,7 @@ def _check_order() -> None:
         )
 
 
-class ToLocal(Function):
+class ToLocal(AcrossRanks):
     @staticmethod
     def forward(ctx: Any, x: DTensor) -> Tensor:
         ctx.spread = Spread.of(x)
@@ -120,7 +119,7 @@ class ToLocal(Function):
         return from_local(grad, ctx.spread)
 
 
-class FromLocal(Function):
+class FromLocal(AcrossRanks):
     @staticmethod
     def forward(ctx: Any, local: Tensor, spread: Spread) -> Tensor:
         ctx.spread = spread

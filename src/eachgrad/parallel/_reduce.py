@@ -8,11 +8,10 @@ from typing import Any, Literal, get_args
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd import Function
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from eachgrad.errors import InvalidArgument
-from eachgrad.parallel._collectives import all_sum, applied, fork, tabulate
+from eachgrad.parallel._collectives import AcrossRanks, all_sum, applied, fork, tabulate
 from eachgrad.parallel._dtensor import Spread, from_local, settled, to_local
 from eachgrad.parallel._ranks import Ranks
 from eachgrad.precision import widened
@@ -128,7 +127,7 @@ def _extreme(local: Tensor, axes: Sequence[int], mode: Mode, across: Sequence[Ra
 _INT64_RANGE = (2**63 - 1, -(2**63))
 
 
-class Winner(Function):
+class Winner(AcrossRanks):
     """The best of the ranks' own extremes. Each gets its ``share`` of the gradient."""
 
     @staticmethod

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from eachgrad.errors import EachgradError, InvalidArgument, SamplesInteract
 from eachgrad.parallel._dtensor import Spread, gathered
+from eachgrad.parallel._per_sample import run_sharded
 from eachgrad.parallel._ranks import Ranks, digest
 from eachgrad.parallel._shard import sharded_across
 from eachgrad.parallel._state import whole_states
@@ -40,6 +41,7 @@ class RankTeam(Team):
         self._axes = [ranks for ranks in (self._replicas, self._shards) if ranks is not None]
         self.is_first = all(ranks.rank == 0 for ranks in self._axes)
         self.shares_batches = self._shards is not None
+        self.topology = run_sharded if self.shares_batches else None
 
     def _batch_ranks(self, distributed: Any) -> Ranks | None:
         """The ranks that split each batch, if there are several."""
@@ -137,6 +139,14 @@ class RankTeam(Team):
 
     def whole(self, tensor: Tensor) -> Tensor:
         return gathered(tensor)
+
+    def summed(self, tensor: Tensor) -> Tensor:
+        return tensor if self._replicas is None else self._replicas.combined(tensor)
+
+    def from_first(self, tensor: Tensor) -> Tensor:
+        if self._replicas is not None:
+            self._replicas.copy_first(tensor := tensor.clone())
+        return tensor
 
     def total(self, own_sum: Callable[[], Tensors], parameters: Tensors) -> Tensors:
         """One all-reduce carries the sums, and word of any rank's error."""

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from eachgrad.errors import InvalidArgument, SamplesInteract
-from eachgrad.gradients import PerSampleGradients, per_sample
+from eachgrad.gradients import PerSampleGradients
+from eachgrad.gradients.api import Topology, run_pass
 from eachgrad.privacy.batches import Records
 
 Tensors = dict[str, Tensor]
@@ -21,6 +22,7 @@ class Team:
 
     is_first = True  # Whether this process shows the progress bar.
     shares_batches = False  # Whether other processes must see the very same batches and dropout.
+    topology: Topology | None = None
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -44,8 +46,27 @@ class Team:
     def losses(self, batch_losses: Callable[[Any], Tensor], batch: Any) -> Tensor:
         return batch_losses(batch)
 
-    def per_sample(self, losses: Tensor, parameters: Tensors) -> PerSampleGradients:
-        return per_sample(losses, parameters)
+    def settle(self) -> None:
+        """Have the model show the parameters that the optimiser holds."""
+
+    @contextmanager
+    def passes(self) -> Iterator[None]:
+        """Every process enters the block, and may then run the model any number of times."""
+        yield
+
+    def leaves(self, parameters: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """The tensors that stand for these parameters in a pass's graph."""
+        return parameters
+
+    def per_sample(
+        self, losses: Tensor, parameters: Mapping[str, Tensor], compact: bool = True
+    ) -> PerSampleGradients:
+        given = losses, self.leaves(parameters), self.topology
+        return run_pass(*given, retain_graph=False, compact=compact).gradients()
+
+    def adding(self, grads: PerSampleGradients) -> PerSampleGradients:
+        """The same, for clipping. Its last sum may go straight into the step's total."""
+        return grads
 
     def anywhere(self, *facts: bool) -> list[bool]:
         """Whether each fact holds in any of the processes that share a model, and so its passes."""
@@ -64,6 +85,14 @@ class Team:
             )
 
     def whole(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def summed(self, tensor: Tensor) -> Tensor:
+        """A small tensor, added up over the processes that split the batch."""
+        return tensor
+
+    def from_first(self, tensor: Tensor) -> Tensor:
+        """The copy of the first of the processes that split the batch."""
         return tensor
 
     def total(self, own_sum: Callable[[], Tensors], parameters: Tensors) -> Tensors:

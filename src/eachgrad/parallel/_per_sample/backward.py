@@ -9,12 +9,13 @@ from torch.distributed.tensor import DTensor
 
 from eachgrad.errors import EachgradError, NotSeparable
 from eachgrad.forms import Form, Ragged, Scaled, base
+from eachgrad.gradients.api import one_process
 from eachgrad.gradients.backward import Pass
 from eachgrad.gradients.regions import Pull, Region, Replay
 from eachgrad.gradients.result import PerSampleGradients, Source, exact_arithmetic
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Edge, Grads, Node
-from eachgrad.graph.walk import is_collective
+from eachgrad.graph.walk import is_collective, spans_ranks
 from eachgrad.kernels.devices import chunk_values
 from eachgrad.parallel._dtensor import Spread, gathered, to_local
 from eachgrad.parallel._per_sample.plan import DTENSOR_NODES, ShardedPlan
@@ -23,6 +24,8 @@ from eachgrad.parallel._ranks import Ranks
 
 
 def run_sharded(losses: Tensor, parameters: Mapping[str, Tensor], **options: bool) -> Pass:
+    if not spans_ranks(nodes.edge_of(losses)[0]):  # As above a sharded model that is frozen.
+        return one_process(losses, parameters, **options)
     with torch.enable_grad():
         losses = gathered(losses)
     with exact_arithmetic(losses.device):

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from eachgrad.errors import EachgradError, NotSeparable
-from eachgrad.gradients import per_sample
 from eachgrad.gradients.full_precision import full_precision
 from eachgrad.graph import nodes
 from eachgrad.graph.walk import Graph
@@ -196,7 +195,7 @@ class Trials:
         self, losses: Tensor, directed: bool
     ) -> tuple[list[float] | None, Tensor | None]:
         with suppress(NotSeparable):  # The run takes such a batch one record at a time.
-            grads = per_sample(losses, self.parameters)
+            grads = self.team.per_sample(losses, self.parameters)
             norms = grads.norms()
             if not (directed and norms.isfinite().all()):  # One record's would be lost among many.
                 return norms.tolist(), None
@@ -212,7 +211,8 @@ class Trials:
         trail, known = followed.trail, dict(followed.log.details.marks_by_shape)
         if not losses.requires_grad:
             return None
-        graph = Graph(nodes.edge_of(losses), list(map(nodes.edge_of, self.parameters.values())))
+        leaves = self.team.leaves(self.parameters).values()
+        graph = Graph(nodes.edge_of(losses), list(map(nodes.edge_of, leaves)))
         for node in filter(nodes.is_custom, graph.order):
             kind = nodes.function_class(node)
             if kind is None or kind.__module__.startswith(("eachgrad.", "torch.")):
