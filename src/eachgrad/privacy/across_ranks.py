@@ -26,6 +26,7 @@ from eachgrad.parallel._shard import sharded_across
 from eachgrad.parallel._state import whole_states
 from eachgrad.privacy import checkpoint
 from eachgrad.privacy.batches import Records
+from eachgrad.privacy.mechanism.keystream import Stream
 from eachgrad.privacy.mechanism.noise import zero_sum
 from eachgrad.privacy.randomness import seeded
 from eachgrad.privacy.team import AddNoise, Team, Tensors
@@ -185,19 +186,21 @@ class RankTeam(Team):
             )
         return sums
 
-    def noised(self, add_noise: AddNoise, sums: Tensors, parameters: Tensors) -> Tensors:
+    def noised(
+        self, add_noise: AddNoise, sums: Tensors, parameters: Tensors, stream: Stream, keep: Tensors
+    ) -> Tensors:
         """A shard gets its part of the noise that one process would draw for the whole tensor."""
         if not any(isinstance(parameter, DTensor) for parameter in parameters.values()):
-            return add_noise(sums, parameters)
+            return add_noise(sums, parameters, stream, keep)
         grads: Tensors = {}  # One parameter at a time, since the whole model might not fit.
         for name, parameter in parameters.items():
             if not isinstance(parameter, DTensor):
-                grads |= add_noise(sums, {name: parameter})
+                grads |= add_noise(sums, {name: parameter}, stream, keep)
                 continue
             spread, whole = Spread.of(parameter), zero_sum(parameter)
             if name in sums:
                 spread.own_part(whole).copy_(_local(sums[name]))
-            noisy = add_noise({name: whole}, {name: whole})[name]
+            noisy = add_noise({name: whole}, {name: whole}, stream, keep)[name]
             grads[name] = spread.wrap(spread.own_part(noisy).to(parameter.dtype, copy=True))
         return grads
 

@@ -95,6 +95,7 @@ class Run:
 
     def parameters(self) -> Tensors:
         """The parameters to train now: users freeze layers and add groups between steps."""
+        self.team.settle()
         self.records.require_size(self.mechanism.sampler.size)
         return optimizers.trained_parameters(self.model, self.optimizer, self.mechanism.clipper)
 
@@ -195,17 +196,14 @@ class Run:
             grads = grads.masked(step.keep) if step.keep else grads
             if _is_part(followed.notes):
                 return PartialGradient(grads._last_sum(torch.ones_like(losses)), losses.detach())
-            total, norms = step.mechanism.clipper.sum(grads)
+            total, norms = step.mechanism.clipper.sum(self.team.adding(grads))
             return total, losses.detach(), norms
 
     def release(self, step: Step) -> None:
         """Add noise, charge the step, and only then put the result in ``.grad``."""
         stream = self.stream(Purpose.NOISE)
-        grads = self.team.noised(
-            lambda sums, parameters: step.mechanism.noised(sums, parameters, stream, step.keep),
-            step.sums,
-            step.parameters,
-        )
+        given = step.sums, step.parameters, stream, step.keep
+        grads = self.team.noised(step.mechanism.noised, *given)
         self.ledger.charge(step.mechanism.event(1))
         self.steps_taken += 1
         if step.model_state is not None:

@@ -12,9 +12,11 @@ from eachgrad.errors import InvalidArgument, SamplesInteract
 from eachgrad.gradients import PerSampleGradients
 from eachgrad.gradients.api import Topology, run_pass
 from eachgrad.privacy.batches import Records
+from eachgrad.privacy.mechanism.keystream import Stream
 
 Tensors = dict[str, Tensor]
-AddNoise = Callable[[Tensors, Tensors], Tensors]  # From sums and parameters to gradients.
+# From sums, parameters, a stream and masks, to gradients.
+AddNoise = Callable[[Tensors, Tensors, Stream, Tensors], Tensors]
 
 
 class Team:
@@ -98,8 +100,10 @@ class Team:
     def total(self, own_sum: Callable[[], Tensors], parameters: Tensors) -> Tensors:
         return own_sum()
 
-    def noised(self, add_noise: AddNoise, sums: Tensors, parameters: Tensors) -> Tensors:
-        return add_noise(sums, parameters)
+    def noised(
+        self, add_noise: AddNoise, sums: Tensors, parameters: Tensors, stream: Stream, keep: Tensors
+    ) -> Tensors:
+        return add_noise(sums, parameters, stream, keep)
 
     def check_same_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Make sure that every process is about to load the same step of the same run."""

@@ -271,7 +271,7 @@ class PrivateTrainer:
         program = self._program(step.parameters)
         count = min(max(self._budget.batch_size, GROUP), program.most_records, size)
         stream = run.stream(Purpose.CHECK)
-        with seeded(stream.seed(), program.device):
+        with self._team.passes(), seeded(stream.seed(), program.device):
             indices = torch.tensor(random.sample(range(size), count))
             return run.rehearse(step, run.records.requests(indices, stream), program, always=True)
 
