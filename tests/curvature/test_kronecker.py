@@ -8,7 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import eachgrad as eg
-from eachgrad.curvature import Block, moments
+from eachgrad.curvature import Block
+from eachgrad.forms import moments
 from eachgrad.kernels.convolution import Geometry
 from tests.curvature.oracle import ExplicitGGN, few_logits, problem
 from tests.gradients.battery import assert_close

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eachgrad.curvature.memory import check_room
 from eachgrad.errors import InvalidArgument
-from eachgrad.forms import Move
+from eachgrad.forms import Move, moments
 from eachgrad.gradients.result import exact_arithmetic
 from eachgrad.graph.nodes import Shape
 
@@ -137,12 +137,9 @@ class Block:
             return self.factors[0][:, None], []
         if not all(factor.isfinite().all() for factor in self.factors):
             raise InvalidArgument(f"{self} holds NaN or inf. Remove the samples that cause them.")
-        # In float32, the solver may fail to converge on a factor of low rank. MPS has no float64.
-        wide = ((m.cpu() if m.is_mps else m).double() for m in self._matrices)
-        values, bases = zip(*map(torch.linalg.eigh, wide), strict=True)
-        rows, *columns = (value.clamp(min=0).to(self.factors[0]) for value in values)
+        (rows, *columns), bases = zip(*map(moments.spectrum, self._matrices), strict=True)
         products = rows[..., None] * (columns[0][:, None] if columns else 1)
-        return products, [basis.to(self.factors[0]) for basis in bases]
+        return products, list(bases)
 
     def _damped(self, damping: Any) -> Tensor:
         is_number = isinstance(damping, Real) or (isinstance(damping, Tensor) and not damping.dim())

@@ -9,11 +9,10 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from eachgrad.curvature import moments
 from eachgrad.curvature.blocks import Block, Views
 from eachgrad.curvature.jacobian import Pieces
 from eachgrad.curvature.memory import check_room
-from eachgrad.forms import Form, Moved, Outer, Patches, Piece, Total
+from eachgrad.forms import Form, Moved, Outer, Patches, Piece, Total, moments
 from eachgrad.forms.base import flat
 from eachgrad.precision import wide_dtype
 

@@ -1,6 +1,6 @@
 """The result of ``per_sample``: every quantity, from the forms and regions of one pass."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, overload
 
@@ -53,9 +53,21 @@ class Source:
         self.regions = regions
         self.is_last_read = False  # If so, each form's memory is freed as soon as it is read.
         self.is_spent = False
-        holders: list[tuple[str, Form | Region]] = [*forms.items()]
-        holders += [(next(iter(region.targets)), region) for region in regions]
+        self.changed: Callable[[str, Form], Form] = lambda _, form: form  # For regions' results.
+        self._note_versions()
+
+    def _note_versions(self) -> None:
+        holders: list[tuple[str, Form | Region]] = [*self.forms.items()]
+        holders += [(next(iter(region.targets)), region) for region in self.regions]
         self._versions = [(name, t, t._version) for name, held in holders for t in held.tensors()]
+
+    def transform(self, change: Callable[[str, Form], Form]) -> None:
+        """Apply a linear map to each parameter's gradients. The old factors go as the new come."""
+        with self.reading():
+            self._versions, self.changed = [], change
+            for name in self.forms:
+                self.forms[name] = change(name, self.forms[name])
+        self._note_versions()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -91,13 +103,13 @@ class Source:
         for region in self.regions if regions is None else regions:
             for samples, forms in region.pieces():
                 for name, form in forms.items():
-                    yield name, samples, form
+                    yield name, samples, self.changed(name, form)
 
     def whole_forms(self) -> Iterator[tuple[str, Form]]:
         """Each parameter's gradients for all samples, which makes one region at a time dense."""
         yield from self.forms.items()
         for region in self.regions:
-            yield from region.settled().items()
+            yield from ((name, self.changed(name, f)) for name, f in region.settled().items())
 
     def dtype(self, name: str) -> torch.dtype:
         return wide_dtype(self.parameters[name].dtype)
@@ -198,8 +210,8 @@ class PerSampleGradients:
                     seeds = {
                         e: f.weighted_sum(_weights_for(f, first)) for e, f in region.seeds.items()
                     }
-                    pulled = (grad.clone() for grad in region.pull(seeds))
-                    sums.update(zip(region.targets, pulled, strict=True))
+                    for name, grad in zip(region.targets, region.pull(seeds), strict=True):
+                        sums[name] = source.changed(name, Dense(grad[None])).weighted_sum(None)
                 else:
                     by_pieces.append(region)
             for name, samples, form in source.pieces(by_pieces, without=set(sums)):

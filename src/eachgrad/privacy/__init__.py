@@ -3,6 +3,14 @@
 from eachgrad.privacy.accounting import epsilon_for, noise_for
 from eachgrad.privacy.batch_norm import replace_batch_norm
 from eachgrad.privacy.checks.policy import Findings
+from eachgrad.privacy.mechanism import Whitening
 from eachgrad.privacy.trainer import PrivateTrainer
 
-__all__ = ["Findings", "PrivateTrainer", "epsilon_for", "noise_for", "replace_batch_norm"]
+__all__ = [
+    "Findings",
+    "PrivateTrainer",
+    "Whitening",
+    "epsilon_for",
+    "noise_for",
+    "replace_batch_norm",
+]

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from eachgrad.errors import NotSeparable
 from eachgrad.gradients.result import accumulate
+from eachgrad.gradients.whitening import Whitener
 from eachgrad.privacy import optimizers
 from eachgrad.privacy.batches import Records, Request
 from eachgrad.privacy.checks import refusals
@@ -39,6 +40,7 @@ class Step:
     mechanism: Mechanism
     parameters: Tensors
     keep: Tensors = field(default_factory=dict)
+    whitener: Whitener = field(default_factory=Whitener)
     sums: Tensors = field(default_factory=dict)
     # Some layers write state that no data affects, as spectral norm does. The number of passes
     # does depend on the data, so each starts from the same state, which advances at the release.
@@ -63,6 +65,7 @@ class Run:
         self.team, self.ledger, self.trail = team, ledger, trail or Trail()
         self.steps_taken = 0  # By the present weights. After a rollback the ledger holds more.
         self.mask: Tensors = {}
+        self.whitener = Whitener()
         self.on_clipped: Callable[[Tensor, Tensor], object] | None = None  # Not private.
         self._seed = seed
         self._policy = Policy(team.model, records, team)
@@ -105,7 +108,7 @@ class Run:
             self.mask = sparsifier.draw(self.stream(Purpose.MASK), self.steps_taken, parameters)
         self._policy.begin_step()
         keep = {name: mask for name, mask in self.mask.items() if name in parameters}
-        return Step(self.mechanism, parameters, keep)
+        return Step(self.mechanism, parameters, keep, self.whitener)
 
     def follow(self, collated: Collated) -> FollowedPass:
         return FollowedPass(self.trail, self.model, collated, Log())
@@ -193,6 +196,7 @@ class Run:
             grads = self.team.per_sample(losses, step.parameters)
             if grads._interaction is not None and len(losses) > 1:
                 raise refusals.mixing_in_graph(grads._interaction)
+            step.whitener.apply(grads)
             grads = grads.masked(step.keep) if step.keep else grads
             if _is_part(followed.notes):
                 return PartialGradient(grads._last_sum(torch.ones_like(losses)), losses.detach())

@@ -22,10 +22,18 @@ from eachgrad.privacy.checks.policy import Findings
 from eachgrad.privacy.checks.trials import GROUP
 from eachgrad.privacy.frozen import FrozenWeights
 from eachgrad.privacy.ledger import Ledger
-from eachgrad.privacy.mechanism import Clipper, GaussianNoise, Mechanism, PoissonSampler, Sparsifier
+from eachgrad.privacy.mechanism import (
+    Clipper,
+    GaussianNoise,
+    Mechanism,
+    PoissonSampler,
+    Sparsifier,
+    Whitening,
+)
 from eachgrad.privacy.mechanism.keystream import Purpose
 from eachgrad.privacy.people import records_of
 from eachgrad.privacy.progress import run_with_bar
+from eachgrad.privacy.public_batches import PublicBatches
 from eachgrad.privacy.randomness import seeded
 from eachgrad.privacy.run import Run, Step
 from eachgrad.privacy.team import join
@@ -85,6 +93,8 @@ class PrivateTrainer:
             items and clips once, so ``batch_size`` and ε count people. An item that is a list of
             dicts or tuples gives a row for each.
         max_per_user: The most items that a step reads of one person, chosen afresh at random.
+        whiten: Public or synthetic batches, or a ``Whitening`` of them, by which gradients are
+            preconditioned before clipping. **They must not come from the private records.**
     """
 
     def __init__(
@@ -116,6 +126,7 @@ class PrivateTrainer:
         distributed: "bool | torch.distributed.ProcessGroup" = True,
         user_ids: Any = None,
         max_per_user: int | None = None,
+        whiten: Any = None,
     ) -> None:
         dependencies.require()
         arguments.instance("model", model, nn.Module)
@@ -148,6 +159,10 @@ class PrivateTrainer:
             GaussianNoise(budget.noise_multiplier),
             budget.batch_size,
             Sparsifier.create(sparsity, mask_every, budget.steps),
+            whiten if whiten is None or isinstance(whiten, Whitening) else Whitening(whiten),
+        )
+        self._public = mechanism.whitening and PublicBatches(
+            mechanism.whitening, batch_losses, team, dataset, budget.batch_size
         )
         trained = optimizers.trained_parameters(team.model, optimizer, clipper)
         self._average = average_of(average, team.model, optimizer)
@@ -249,6 +264,8 @@ class PrivateTrainer:
                 f"All {self.steps} planned steps are spent, and another would exceed the privacy "
                 "budget. Plan more steps or epochs when you build the trainer."
             )
+        if self._public is not None:
+            self._public.refresh(self._run)
         step = self._run.begin()
         step.sums = self._team.total(lambda: self._own_sums(step), step.parameters)
         self._run.release(step)

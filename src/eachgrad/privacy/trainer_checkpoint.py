@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from eachgrad.errors import EachgradError
+from eachgrad.gradients.whitening import Whitener
 from eachgrad.privacy import checkpoint
 from eachgrad.privacy.batches import Records
 from eachgrad.privacy.budget import Budget
@@ -38,6 +39,10 @@ class TrainerCheckpoint:
             "mask_every": mechanism.sparsifier.every,
             "views": records.views,
         }
+        if (whitening := mechanism.whitening) is not None:
+            self.settings["whiten"] = {
+                name: getattr(whitening, name) for name in ("damping", "every", "block")
+            }
 
     def save(self, path: str | os.PathLike[str], run: Run, frozen: FrozenWeights | None) -> None:
         contents = self.state(run, self.parts)
@@ -58,6 +63,7 @@ class TrainerCheckpoint:
                 for name, phases in run.ledger.entries().items()
             },
             "mask": run.mask,
+            "whitening": run.whitener.state(),
             "classes": _classes(parts),
             **states,
         }
@@ -99,9 +105,10 @@ class TrainerCheckpoint:
                 name: keep.view(parameters[name].shape).to(parameters[name].device)
                 for name, keep in contents["mask"].items()
             }
+            whitener = Whitener.from_state(contents.get("whitening", {}), parameters)
         counts = contents["ledger"].items()
         run.ledger.merge({name: [run.mechanism.event(steps)] for name, steps in counts})
-        run.steps_taken, run.mask = contents["steps_taken"], mask
+        run.steps_taken, run.mask, run.whitener = contents["steps_taken"], mask, whitener
         run.renew_key()
 
 

@@ -11,8 +11,9 @@ from eachgrad.privacy.mechanism.keystream import Stream
 from eachgrad.privacy.mechanism.noise import GaussianNoise
 from eachgrad.privacy.mechanism.sampling import PoissonSampler
 from eachgrad.privacy.mechanism.sparsity import Sparsifier
+from eachgrad.privacy.mechanism.whitening import Whitening
 
-__all__ = ["Clipper", "GaussianNoise", "Mechanism", "PoissonSampler", "Sparsifier"]
+__all__ = ["Clipper", "GaussianNoise", "Mechanism", "PoissonSampler", "Sparsifier", "Whitening"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Mechanism:
     noise: GaussianNoise
     divisor: float  # A constant, such as the expected batch: the number drawn is secret.
     sparsifier: Sparsifier = Sparsifier()  # noqa: RUF009 (it is frozen)
+    whitening: Whitening | None = None
 
     def event(self, steps: int) -> Phase:
         """What the accountant is told of this many steps."""

@@ -26,6 +26,13 @@ def of_rows(rows: Tensor) -> Tensor:
     return joined.mT @ joined
 
 
+def spectrum(moments: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvalues, none below zero, and the eigenvectors of finite [groups, size, size]."""
+    # In float32, the solver may fail to converge on a matrix of low rank. MPS has no float64.
+    values, vectors = torch.linalg.eigh((moments.cpu() if moments.is_mps else moments).double())
+    return values.clamp(min=0).to(moments), vectors.to(moments)
+
+
 def patch_sums(images: Tensor, positions: Sequence[int], geometry: Geometry) -> Tensor:
     """Each image's sum of patches: [images, groups, patch size]."""
     return torch.cat([part.sum(2) for part in _unfolded(images, positions, geometry)])
