@@ -297,11 +297,10 @@ def test_arguments_that_cannot_be_honoured_are_refused(options, message):
         Loop(**options)
 
 
-def test_opacuss_own_data_parallel_wrapper_is_refused(monkeypatch):
-    monkeypatch.setattr(torch.distributed, "broadcast", lambda *_: None)
+def test_data_parallel_threads_are_refused():
     case = small_case()
-    case.model = opacus.distributed.DifferentiallyPrivateDistributedDataParallel(case.model)
-    with pytest.raises(InvalidArgument, match="one process"):
+    case.model = nn.DataParallel(case.model)
+    with pytest.raises(InvalidArgument, match="Use DistributedDataParallel"):
         Loop(case)
 
 

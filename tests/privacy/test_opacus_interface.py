@@ -185,10 +185,10 @@ def test_a_poisson_loader_works_alone():
     assert DPDataLoader.from_data_loader(DataLoader(range(10), 3)).sample_rate == 0.25
 
 
-def test_several_processes_are_refused_with_the_remedy():
-    with pytest.raises(InvalidArgument, match="PrivateTrainer"):
+def test_several_processes_need_a_process_group():
+    with pytest.raises(InvalidArgument, match="init_process_group"):
         DifferentiallyPrivateDistributedDataParallel(nn.Linear(1, 1))
-    with pytest.raises(InvalidArgument, match="PrivateTrainer"):
+    with pytest.raises(InvalidArgument, match="init_process_group"):
         DPDataLoader(range(3), sample_rate=0.5, distributed=True)
 
 

@@ -7,7 +7,8 @@ the sums meet in one all-reduce, and each then adds the same noise to the same t
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ from eachgrad.parallel._shard import sharded_across
 from eachgrad.parallel._state import whole_states
 from eachgrad.privacy import checkpoint
 from eachgrad.privacy.batches import Records
+from eachgrad.privacy.containers import map_tensors
 from eachgrad.privacy.mechanism.keystream import Stream
 from eachgrad.privacy.mechanism.noise import zero_sum
 from eachgrad.privacy.randomness import seeded
@@ -41,6 +43,7 @@ class RankTeam(Team):
         self._replicas = self._batch_ranks(distributed)
         self._axes = [ranks for ranks in (self._replicas, self._shards) if ranks is not None]
         self.is_first = all(ranks.rank == 0 for ranks in self._axes)
+        self.replicas = 1 if self._replicas is None else self._replicas.size
         self.shares_batches = self._shards is not None
         self.topology = run_sharded if self.shares_batches else None
 
@@ -79,9 +82,9 @@ class RankTeam(Team):
         named = [*self.model.named_parameters(), *self.model.named_buffers()]
         outline = [(name, t.shape, t.dtype, t.requires_grad) for name, t in named]
         same = "Build the same trainer on every rank."
-        self._require_same((settings, list(parts)), f"The trainer's settings differ. {same}")
-        self._require_same(outline, f"The model's parameters or buffers differ. {same}")
-        self._require_same(
+        self.require_same((settings, list(parts)), f"The trainer's settings differ. {same}")
+        self.require_same(outline, f"The model's parameters or buffers differ. {same}")
+        self.require_same(
             (_fingerprint(records), records.grouping()),
             "The datasets differ, or their user_ids. Give every rank the whole dataset: the "
             "trainer splits batches.",
@@ -89,7 +92,7 @@ class RankTeam(Team):
         if self._replicas is None:
             return
         if self._shards is not None:
-            self._require_same(
+            self.require_same(
                 self._shards.rank,
                 "The ranks of distributed= hold different shards. Take it from the model's mesh.",
                 [self._replicas],
@@ -98,7 +101,7 @@ class RankTeam(Team):
             for tensor in (*module.parameters(), *module.buffers()):
                 self._replicas.copy_first(_local(tensor))
 
-    def _require_same(self, fact: object, complaint: str, axes: list[Ranks] | None = None) -> None:
+    def require_same(self, fact: object, complaint: str, axes: list[Ranks] | None = None) -> None:
         differs = False
         for ranks in self._axes:
             own = digest(fact) if axes is None or ranks in axes else 0
@@ -114,17 +117,27 @@ class RankTeam(Team):
 
     def own_records(self, indices: Tensor) -> Tensor:
         ranks = self._replicas
-        return indices if ranks is None else indices.tensor_split(ranks.size)[ranks.rank]
+        if ranks is None:
+            return indices
+        if self.splits_by_index:
+            return indices[indices % ranks.size == ranks.rank]
+        return indices.tensor_split(ranks.size)[ranks.rank]
 
     def own_seed(self, seed: int) -> int:
         return seed if self._replicas is None else (seed + self._replicas.rank) % 2**32
 
-    def losses(self, batch_losses: Callable[[Any], Tensor], batch: Any) -> Tensor:
+    @contextmanager
+    def bypassing_wrappers(self) -> Iterator[None]:
         """DDP's own forward may wait for ranks that have no records, so it is passed over."""
         with ExitStack() as stack:
             for wrapper in self._wrappers:
-                wrapper.forward = wrapper.module.__call__  # type: ignore[method-assign]
-                stack.callback(delattr, wrapper, "forward")
+                if "forward" not in vars(wrapper):
+                    vars(wrapper)["forward"] = partial(_without_messages, wrapper)
+                    stack.callback(delattr, wrapper, "forward")
+            yield
+
+    def losses(self, batch_losses: Callable[[Any], Tensor], batch: Any) -> Tensor:
+        with self.bypassing_wrappers():
             return gathered(batch_losses(batch))
 
     def anywhere(self, *facts: bool) -> list[bool]:
@@ -186,6 +199,13 @@ class RankTeam(Team):
             )
         return sums
 
+    def fail(self, error: Exception, parameters: Callable[[], Tensors]) -> NoReturn:
+        def own_sum() -> Tensors:
+            raise error
+
+        self.total(own_sum, parameters())
+        raise error
+
     def noised(
         self, add_noise: AddNoise, sums: Tensors, parameters: Tensors, stream: Stream, keep: Tensors
     ) -> Tensors:
@@ -213,16 +233,22 @@ class RankTeam(Team):
             contents = checkpoint.read(path)
         except Exception:
             with suppress(InvalidArgument):
-                self._require_same("unreadable", complaint)
+                self.require_same("unreadable", complaint)
             raise
         fields = ("settings", "steps_taken", "ledger")
         found = [contents.get(field) for field in fields] if isinstance(contents, dict) else None
-        self._require_same(found, complaint)
+        self.require_same(found, complaint)
 
     @contextmanager
     def whole_states(self, parts: Mapping[str, Any]) -> Iterator[None]:
         with whole_states(parts.values() if self._shards else ()):
             yield
+
+
+def _without_messages(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+    if wrapper.device_ids:  # It moves the inputs, and loops rely on that.
+        args, kwargs = map_tensors(lambda x: x.to(wrapper.device), (args, kwargs))
+    return wrapper.module(*args, **kwargs)
 
 
 def _model_ranks(model: nn.Module) -> Ranks | None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -24,6 +24,9 @@ class Team:
 
     is_first = True  # Whether this process shows the progress bar.
     shares_batches = False  # Whether other processes must see the very same batches and dropout.
+    shards_gradients = False  # Whether each process holds only its part of a step's sums.
+    splits_by_index = False  # Whether a record is always one process's, not shared out by batch.
+    replicas = 1  # The number of processes that split a batch.
     topology: Topology | None = None
 
     def __init__(self, model: nn.Module) -> None:
@@ -36,6 +39,9 @@ class Team:
     def start(self, settings: object, records: Records, parts: Mapping[str, Any]) -> None:
         """Make sure that every process begins the same run."""
 
+    def require_same(self, fact: object, complaint: str) -> None:
+        """Raise in every process unless the fact has the same ``repr`` in all."""
+
     def random_bytes(self, count: int) -> bytes:
         return os.urandom(count)
 
@@ -44,6 +50,11 @@ class Team:
 
     def own_seed(self, seed: int) -> int:
         return seed
+
+    @contextmanager
+    def bypassing_wrappers(self) -> Iterator[None]:
+        """Within the block, a DistributedDataParallel sends nothing."""
+        yield
 
     def losses(self, batch_losses: Callable[[Any], Tensor], batch: Any) -> Tensor:
         return batch_losses(batch)
@@ -99,6 +110,10 @@ class Team:
 
     def total(self, own_sum: Callable[[], Tensors], parameters: Tensors) -> Tensors:
         return own_sum()
+
+    def fail(self, error: Exception, parameters: Callable[[], Tensors]) -> NoReturn:
+        """Raise in place of ``total``, where the other processes then learn of it."""
+        raise error
 
     def noised(
         self, add_noise: AddNoise, sums: Tensors, parameters: Tensors, stream: Stream, keep: Tensors

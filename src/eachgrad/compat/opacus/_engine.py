@@ -14,7 +14,7 @@ from eachgrad.compat.opacus._module import GradSampleModule, PrivateModule
 from eachgrad.compat.opacus._optimizer import PrivateOptimizer
 from eachgrad.compat.opacus.accountants import IAccountant, create_accountant
 from eachgrad.compat.opacus.data_loader import DPDataLoader, PrivateLoader, batches_per_epoch
-from eachgrad.compat.opacus.distributed import ONE_PROCESS
+from eachgrad.compat.opacus.distributed import is_distributed, team_of
 from eachgrad.compat.opacus.validators import ModuleValidator
 from eachgrad.errors import InvalidArgument
 from eachgrad.privacy import arguments, checkpoint, dependencies, optimizers
@@ -22,6 +22,7 @@ from eachgrad.privacy.batches import Records, dataset_size
 from eachgrad.privacy.budget import warn_of_large_delta
 from eachgrad.privacy.loop.driver import Loop
 from eachgrad.privacy.mechanism import Clipper, GaussianNoise, Mechanism, PoissonSampler
+from eachgrad.privacy.team import Team
 
 _CHOICES = {
     "loss_reduction": ("mean", "sum"),
@@ -107,7 +108,8 @@ class PrivacyEngine:
         _check_choices(
             loss_reduction=loss_reduction, clipping=clipping, grad_sample_mode=grad_sample_mode
         )
-        _refuse(module, poisson_sampling, unsupported)
+        arguments.instance("module", module, nn.Module)
+        _refuse(poisson_sampling, unsupported)
         if noise_generator is not None:
             arguments.instance("noise_generator", noise_generator, torch.Generator)
             if self.secure_mode:
@@ -121,23 +123,31 @@ class PrivacyEngine:
         if isinstance(optimizer, PrivateOptimizer):
             optimizer = optimizer.original_optimizer
         optimizers.check_optimizer(optimizer)
-        clipper = _clipper(module, optimizer, clipping, max_grad_norm)
+        team, distributed = team_of(module), is_distributed(module)
+        clipper = _clipper(team.model, optimizer, clipping, max_grad_norm)
         ModuleValidator.validate(module, strict=True)
-        batches, size = batches_per_epoch(data_loader), dataset_size(data_loader.dataset)
+        batches = batches_per_epoch(data_loader, distributed)
+        size = dataset_size(data_loader.dataset)
         mean, batch_dim = loss_reduction == "mean", 0 if batch_first else 1
 
         sampler, noise = PoissonSampler(size, 1 / batches), GaussianNoise(noise_multiplier)
         mechanism = Mechanism(sampler, clipper, noise, divisor=size // batches if mean else 1)
         records = Records(data_loader.dataset, data_loader.collate_fn, views=1)
-        ledger, seed = self.accountant._settled(), _seed(noise_generator)
+        team.start((mechanism, batch_dim), records, {"model": team.model})
+        if distributed and not self._has_run:
+            self.accountant._rename(team.random_bytes(16).hex())
+        ledger, seed = self.accountant._settled(), _seed(noise_generator, team)
         if isinstance(wrapper, GradSampleModule):
             wrapper.remove_hooks()
         loop = Loop(
-            mechanism, module, optimizer, records, ledger, seed, mean=mean, batch_dim=batch_dim
+            mechanism, team, optimizer, records, ledger, seed, mean=mean, batch_dim=batch_dim
         )
         self._has_run = True
         loader = PrivateLoader.from_data_loader(
-            data_loader, batch_first=batch_first, rand_on_empty=rand_on_empty
+            data_loader,
+            distributed=distributed,
+            batch_first=batch_first,
+            rand_on_empty=rand_on_empty,
         )._join(loop)
         if isinstance(data_loader, DPDataLoader) and not isinstance(data_loader, PrivateLoader):
             data_loader._join(loop)  # A framework goes on with the loader that it already has.
@@ -165,7 +175,7 @@ class PrivacyEngine:
 
         Steps that this engine has already counted come out of the same budget.
         """
-        batches = batches_per_epoch(data_loader)
+        batches = batches_per_epoch(data_loader, is_distributed(module))
         target = arguments.positive("target_epsilon", target_epsilon)
         delta = arguments.probability("target_delta", target_delta)
         steps = math.ceil(arguments.positive("epochs", epochs) * batches)
@@ -237,11 +247,13 @@ class PrivacyEngine:
         return _checkpoints.load(path, self.accountant, module, parts, *options)
 
 
-def _seed(generator: torch.Generator | None) -> int | None:
+def _seed(generator: torch.Generator | None, team: Team) -> int | None:
     """A generator that nobody has seeded gives the same numbers everywhere, so it keys nothing."""
-    if generator is None or generator.initial_seed() == torch.Generator().initial_seed():
-        return None
-    return int(torch.randint(2**62, (), generator=generator, device=generator.device))
+    seed = torch.tensor(-1)
+    if generator is not None and generator.initial_seed() != torch.Generator().initial_seed():
+        seed = torch.randint(2**62, (), generator=generator, device=generator.device)
+    first = int(team.from_first(seed))
+    return None if first < 0 else first
 
 
 def _parts(*parts: checkpoint.Stateful | None) -> _checkpoints.Parts:
@@ -254,8 +266,7 @@ def _check_choices(**given: str) -> None:
             raise InvalidArgument(f"eachgrad has no {name}={value!r}. Use one of {_CHOICES[name]}.")
 
 
-def _refuse(module: nn.Module, poisson_sampling: bool, unsupported: dict[str, Any]) -> None:
-    arguments.instance("module", module, nn.Module)
+def _refuse(poisson_sampling: bool, unsupported: dict[str, Any]) -> None:
     if unsupported:
         raise InvalidArgument(f"eachgrad cannot honour {', '.join(unsupported)}. Leave it out.")
     if not poisson_sampling:
@@ -263,9 +274,6 @@ def _refuse(module: nn.Module, poisson_sampling: bool, unsupported: dict[str, An
             "With poisson_sampling=False the accountant's ε would not hold. Leave it out. Under "
             "Lightning, wrap the data module in DPLightningDataModule."
         )
-    # By name, to cover Opacus's own wrapper and to import none of them.
-    if any(kind.__name__.endswith(("DataParallel", "FSDPModule")) for kind in type(module).__mro__):
-        raise InvalidArgument(ONE_PROCESS)
 
 
 def _clipper(

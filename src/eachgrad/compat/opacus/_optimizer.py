@@ -31,11 +31,14 @@ class PrivateOptimizer(Optimizer):
 
     def __init__(self, loop: Loop, expected_batch_size: int, loss_reduction: str) -> None:
         self.original_optimizer, self.loop = loop.run.optimizer, loop
-        self.expected_batch_size, self.loss_reduction = expected_batch_size, loss_reduction
+        ranks = loop.run.team.replicas  # As in Opacus, the size is each rank's.
+        self.expected_batch_size = expected_batch_size / ranks if ranks > 1 else expected_batch_size
+        self.loss_reduction = loss_reduction
         self.noise_multiplier = loop.run.mechanism.noise.multiplier
         self.max_grad_norm = loop.run.mechanism.clipper.bound
         self._hook: Callable[[PrivateOptimizer], None] | None = None
         self._charge_what_was_loaded()
+        loop.before_adding = self._renew_mechanism
 
     def __getattr__(self, name: str) -> Any:
         if name == "original_optimizer" or name.startswith("__"):
@@ -79,6 +82,13 @@ class PrivateOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        scaler, self._scaler = self._scaler, None
+        with unwatched():
+            scale = None if scaler is None else loss_scaling.taken_over(scaler, self)
+        self.loop.step(self._update, scale)
+        return loss
+
+    def _renew_mechanism(self) -> None:
         self._charge_what_was_loaded()
         run = self.loop.run
         run.mechanism = replace(
@@ -90,12 +100,7 @@ class PrivateOptimizer(Optimizer):
         )
         if self.loss_reduction == "mean":
             divisor = arguments.positive("expected_batch_size", self.expected_batch_size)
-            run.mechanism = replace(run.mechanism, divisor=divisor)
-        scaler, self._scaler = self._scaler, None
-        with unwatched():
-            scale = None if scaler is None else loss_scaling.taken_over(scaler, self)
-        self.loop.step(self._update, scale)
-        return loss
+            run.mechanism = replace(run.mechanism, divisor=divisor * run.team.replicas)
 
     def _update(self) -> None:
         if self._hook is not None:

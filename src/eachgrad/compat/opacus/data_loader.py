@@ -8,18 +8,20 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
     Dataset,
+    DistributedSampler,
     RandomSampler,
     Sampler,
     SequentialSampler,
     Subset,
 )
 
-from eachgrad.compat.opacus.distributed import ONE_PROCESS
+from eachgrad.compat.opacus.distributed import require_process_group
 from eachgrad.errors import InvalidArgument
 from eachgrad.privacy import arguments
 from eachgrad.privacy.batches import Records, dataset_size
@@ -48,6 +50,9 @@ class _Draws(Sampler[list[int]]):
 
     def __len__(self) -> int:
         return self.length
+
+    def set_epoch(self, epoch: int) -> None:
+        """Every epoch's draws are fresh anyway."""
 
     def __iter__(self) -> Iterator[list[int]]:
         if self.drawn is None:
@@ -101,7 +106,8 @@ class DPDataLoader(DataLoader[Any]):
     """An epoch is ``int(1 / sample_rate)`` batches, which take each record independently.
 
     Once it is given to ``make_private``, its batches are that run's, as the returned loader's are.
-    ``generator`` only seeds the workers.
+    With ``distributed``, each rank draws from its own share of the records. ``generator`` only
+    seeds the workers.
     """
 
     def __init__(
@@ -117,7 +123,8 @@ class DPDataLoader(DataLoader[Any]):
         **options: Any,
     ) -> None:
         if distributed:
-            raise InvalidArgument(ONE_PROCESS)
+            require_process_group("distributed=True")
+        self.distributed = distributed
         self._sampler = PoissonSampler(dataset_size(dataset), arguments.sample_rate(sample_rate))
         self._batches = int(round(1 / self._sampler.rate, 6))
         self._draws = _Draws(self._batches)
@@ -138,7 +145,7 @@ class DPDataLoader(DataLoader[Any]):
         rand_on_empty: bool = False,
     ) -> Self:
         """With as many batches in an epoch as ``data_loader`` has."""
-        rate = 1 / batches_per_epoch(data_loader)
+        rate = 1 / batches_per_epoch(data_loader, distributed)
         options = {name: getattr(data_loader, name) for name in _PASSED_ON}
         options["generator"] = generator or data_loader.generator
         return cls(
@@ -158,12 +165,12 @@ class DPDataLoader(DataLoader[Any]):
     def _join(self, loop: Loop, piece: int | None = None) -> Self:
         """From now on, give this run's batches, in pieces of at most ``piece`` records."""
         self._loop, self._piece, self._sampler = loop, piece, loop.run.mechanism.sampler
-        size = self._sampler.size
+        size = math.ceil(self._sampler.size / loop.run.team.replicas)
         self._draws.length = max(self._batches, math.ceil(size / (piece or size)))  # A guess.
         return self
 
     def _in_pieces(self, loop: Loop, piece: int) -> "PrivateLoader":
-        pieces = PrivateLoader.from_data_loader(self)
+        pieces = PrivateLoader.from_data_loader(self, distributed=self.distributed)
         pieces._collate = self._collate
         return pieces._join(loop, piece)
 
@@ -171,7 +178,9 @@ class DPDataLoader(DataLoader[Any]):
         if self._loop is not None:
             return self._loop.epoch(self._batches, self._piece, self._fetch)
         stream = Key.create(None, os.urandom).stream(Purpose.BATCH, 0)
-        drawn = (self._sampler.draw(stream).tolist() for _ in range(self._batches))
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if self.distributed else (0, 1)
+        batches = (self._sampler.draw(stream) for _ in range(self._batches))
+        drawn = (batch[batch % ranks == rank].tolist() for batch in batches)
         device = torch.accelerator.current_accelerator(True) if self.pin_memory else None
         return (found.batch for found in self._fetch(drawn, device or torch.device("cpu")))
 
@@ -196,10 +205,17 @@ class PrivateLoader(DPDataLoader):
     """One that ``make_private`` returned. It stays with its run."""
 
 
-def batches_per_epoch(loader: DataLoader[Any]) -> int:
+def batches_per_epoch(loader: DataLoader[Any], distributed: bool) -> int:
     """One over the sample rate, as in Opacus."""
     arguments.instance("data_loader", loader, DataLoader)
     size = dataset_size(loader.dataset)
+    is_split = type(getattr(loader.batch_sampler, "sampler", None)) is DistributedSampler
+    if not distributed and (is_split or (isinstance(loader, DPDataLoader) and loader.distributed)):
+        raise InvalidArgument(
+            "data_loader is split among ranks, but each would train on all the records by itself. "
+            "Wrap the module in DistributedDataParallel before make_private, and give "
+            "DPDataLoader distributed=True."
+        )
     if isinstance(loader, DPDataLoader):
         return loader._batches
     _check_sampler(loader, size)
@@ -212,6 +228,8 @@ def _check_sampler(loader: DataLoader[Any], size: int) -> None:
     batcher = loader.batch_sampler
     if type(batcher) is BatchSampler:
         sampler = batcher.sampler
+        if type(sampler) is DistributedSampler:
+            return
         shuffles = type(sampler) is RandomSampler and not sampler.replacement
         if (shuffles or type(sampler) is SequentialSampler) and len(sampler) == size:  # type: ignore[arg-type]
             return

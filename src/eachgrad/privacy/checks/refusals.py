@@ -171,3 +171,11 @@ def _stock_remedy(layer: nn.Module) -> str | None:
     if isinstance(layer, nn.modules.instancenorm._InstanceNorm):
         return "Build it with track_running_stats=False."
     return "Build it without max_norm."
+
+
+def sent_to_other_ranks(place: Place) -> SamplesInteract:
+    return SamplesInteract(
+        f"The loop sends the batch's values to other ranks in {place}, so that one rank's records "
+        "could change another's gradients. Compute each rank's loss from its own records, and "
+        "gather values for logging after backward()."
+    )

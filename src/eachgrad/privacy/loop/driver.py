@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from eachgrad import releases
@@ -19,6 +19,7 @@ from eachgrad.privacy.checks.passes import stored_records
 from eachgrad.privacy.checks.state import Snapshot
 from eachgrad.privacy.ledger import Ledger
 from eachgrad.privacy.loop import loss_scaling, python_values, source
+from eachgrad.privacy.loop.accumulation import Rhythm, Window, divisor_of
 from eachgrad.privacy.loop.feedback import Feedback
 from eachgrad.privacy.loop.model_call import ModelCall
 from eachgrad.privacy.loop.numbers import Constants
@@ -43,7 +44,7 @@ class Loop:
     def __init__(
         self,
         mechanism: Mechanism,
-        model: nn.Module,
+        team: Team,
         optimizer: Optimizer,
         records: Records,
         ledger: Ledger,
@@ -53,8 +54,11 @@ class Loop:
         batch_dim: int,
     ) -> None:
         self._watch = Watch()
-        self.run = Run(mechanism, optimizer, records, Team(model), ledger, seed, self._watch)
-        self.recorder = Recorder(model, self._watch, batch_dim, self._clear_gradients)
+        team.splits_by_index = True  # One rank's loop may read its loader more than another's.
+        self.run = Run(mechanism, optimizer, records, team, ledger, seed, self._watch)
+        self.recorder = Recorder(team.model, self._watch, batch_dim, self)
+        self.recorder.undo.enter_context(team.bypassing_wrappers())
+        self.before_adding: Callable[[], None] = lambda: None  # It may replace the mechanism.
         self._mean = mean
         self._epochs = itertools.count()
         self._unfinished: tuple[object, Step] | None = None  # A batch's draw, and its pieces' sum.
@@ -62,12 +66,26 @@ class Loop:
         self._rates: list[Any] = []
         self._has_state = False
         self._batches: Ahead | None = None
-        self._scale: Tensor | None = None  # A GradScaler's, in the step at hand.
+        self._rhythm = Rhythm()
+        self._window: Window | None = None
+        self._has_pieces = self._has_skipped = False
         self._feedback = Feedback(optimizer)
 
     def zero_grad(self) -> None:
         """Gradients always become None: any tensor there before ``step`` would be a raw one."""
         self.recorder.forget()
+        self._clear_gradients()
+
+    def on_zero_grad(self) -> None:
+        if self._window is not None and self._window.ends_epoch and self._rhythm.accumulates:
+            self._window = None
+            self._rhythm.note_epochs_end(has_stepped=False)
+        self._abandon()
+
+    def before_batch(self, ticket: Ticket) -> None:
+        self._accumulate(ticket)
+
+    def before_first_pass(self) -> None:
         self._clear_gradients()
 
     def _clear_gradients(self) -> None:
@@ -77,10 +95,12 @@ class Loop:
     def _draw(self, batches: int, most: int | None, first: list[Tensor]) -> Iterator[Piece]:
         stream = self.run.stream(Purpose.BATCH).part(next(self._epochs))
         fresh = (self.run.draw(stream) for _ in itertools.count())
-        for indices in itertools.islice(itertools.chain(first, fresh), batches):
+        for batch, indices in enumerate(itertools.islice(itertools.chain(first, fresh), batches)):
             count = max(1, math.ceil(len(indices) / (most or math.inf)))
             for number, piece in enumerate(indices.tensor_split(count), 1):
-                yield Piece(piece.tolist(), indices, number == 1, number == count)
+                yield Piece(
+                    piece.tolist(), indices, number == 1, number == count, batch == batches - 1
+                )
 
     def epoch(self, count: int, most: int | None, fetch: Fetch) -> Iterator[Any]:
         """Hand out Poisson batches, in pieces of at most ``most``, and follow each to its step."""
@@ -88,6 +108,9 @@ class Loop:
         self.recorder.end_interrupted_calls()
         watch.switch_off()
         watch.tickets.drop(*watch.tickets.open)
+        if self._window is not None and not self._window.ends_epoch:
+            self._abandon()
+        self._has_skipped = False
         first = self._undone.take(watch.tickets.has_dropped_training)
         watch.tickets = tickets = Tickets()
         # Workers read ahead of the loop, so each side gets its own view of the draws.
@@ -100,6 +123,7 @@ class Loop:
                 tape = Tape(collated.batch, len(piece.indices), device.type, watch.on_freed)
                 tickets.open.append(Ticket(piece, self.run.follow(collated), tape))
                 self._undone.note(piece.draw)
+                self._has_pieces = most is not None
                 watch.is_in_for = source.is_in_for_statement()
                 watch.settle(stays_on=True)
                 yield collated.batch
@@ -107,6 +131,8 @@ class Loop:
                 if watch.tickets is not tickets:  # The loop's body has read the loader too.
                     watch.tickets.drop(*watch.tickets.open)
                     watch.tickets = tickets
+                self._has_pieces = most is not None
+                self._accumulate(None)
                 tickets.before_next()
             if not tickets.has_stepped:  # It was read for some other purpose, or is read ahead.
                 self._undone.draws = first
@@ -131,39 +157,72 @@ class Loop:
 
         ``scale`` is what a GradScaler has multiplied the loss by.
         """
-        reached, self.recorder.reached = self.recorder.reached, {}
-        self._watch.switch_off()
-        self._scale = scale
-        try:
-            with self._watch.not_taping():
-                for call in reached:
-                    call.unscale(scale)
-                is_released = self._add(reached)
-        finally:
-            for call in reached:
-                call.release()
-        if is_released:
+        step = self._take(scale, is_step=True)
+        if step is not None:
+            self._release(step)
             update()
         if self._batches is not None:
             self._batches.prepare()
         self._watch.settle(stays_on=self._watch.is_in_for)
 
-    def _add(self, reached: dict[ModelCall, Ticket | None]) -> bool:
+    def _release(self, step: Step) -> None:
+        team = self.run.team
+        step.sums = team.total(lambda: step.sums, step.parameters)
+        team.require_same(
+            (self.run.ledger.steps, step.mechanism),
+            "Their noise, bounds or steps so far differ. Load checkpoints and step schedules on "
+            "every rank. No rank has made an update or spent any budget.",
+        )
+        self.run.release(step)
+
+    def _accumulate(self, coming: Ticket | None) -> None:
+        """The loop has moved on. If backward has reached a whole batch, that waits for the step."""
+        tickets = list(self.recorder.reached.values())
+        if len(tickets) == 1 and tickets[0] not in (None, coming) and not self._has_pieces:
+            assert tickets[0] is not None
+            if not tickets[0].is_spent:
+                self._take(None, is_step=False)
+
+    def _take(self, scale: Tensor | None, is_step: bool) -> Step | None:
+        """Add what backward has reached, and return the step if it is complete."""
+        reached, self.recorder.reached = self.recorder.reached, {}
+        self._watch.switch_off()
+        try:
+            with self._watch.not_taping():
+                self.before_adding()
+                return self._add(reached, scale, is_step)
+        except Exception as error:
+            self._abandon()
+            self.run.team.fail(error, self.run.parameters)
+        finally:
+            for call in reached:
+                call.release()
+
+    def _abandon(self) -> None:
+        """Drop the batches that wait for a step. They come again, so this cannot choose others."""
+        window, self._window = self._window, None
+        if window is not None:
+            self._undone.put_back(window.draws)
+            self._has_skipped = True
+
+    def _add(
+        self, reached: dict[ModelCall, Ticket | None], scale: Tensor | None, is_step: bool
+    ) -> Step | None:
         run, tickets = self.run, self._watch.tickets
         raw = [name for name, parameter in run.parameters().items() if parameter.grad is not None]
         self._clear_gradients()  # So that nothing can step on a raw gradient later.
-        if (
-            not reached
-            and tickets.open
-            and not tickets.open[0].piece.indices
-            and not self._has_state
-        ):
-            return self._add_piece(None, tickets.open[0])
+        if self._has_skipped:
+            raise skipped()
+        if not reached and self._window is not None:
+            return self._close(self._window)
+        is_empty = bool(tickets.open) and not tickets.open[0].piece.indices
+        if not reached and is_empty and not (self._has_state or self._rhythm.accumulates):
+            return self._add_piece(None, tickets.open[0], scale, is_step)
         if len(reached) != 1:
             raise EachgradError(
                 "optimizer.step() needs backward() through the tensors from one call of the model "
-                f"itself, and had {len(reached)}. To accumulate gradients, use BatchMemoryManager; "
-                "for several calls on a record, eachgrad.PrivateTrainer."
+                f"itself on each batch, and had {len(reached)}. To split a batch, use "
+                "BatchMemoryManager; for several calls on a record, eachgrad.PrivateTrainer."
             )
         if raw:
             raise EachgradError(
@@ -173,67 +232,97 @@ class Loop:
             )
         ((call, ticket),) = reached.items()
         if ticket is not None and not ticket.is_spent:
-            return self._add_piece(call, ticket)
-        if run.mechanism.noise.multiplier:
+            return self._add_piece(call, ticket, scale, is_step)
+        if run.mechanism.noise.multiplier or self._window is not None:
             raise EachgradError(
                 "This step has no fresh batch, so ε would not hold. Take each step's batch from "
                 "the data loader that make_private returned, give it to the model through torch's "
                 "functions alone, and use it once."
             )
         # Without noise there is no guarantee to break, so any batch will do for debugging.
+        call.unscale(scale, 1)
         step, rows = run.begin(), call.rows()
         forward = partial(call.losses, rows, self._mean, step.parameters)
         run.add(step, list(range(rows)), run.follow(stacked([], 1, 1)), forward, None)
-        run.release(step)
-        return True
+        return step
 
-    def _add_piece(self, call: ModelCall | None, ticket: Ticket) -> bool:
-        run, tickets, piece, followed = self.run, self._watch.tickets, ticket.piece, ticket.followed
+    def _add_piece(
+        self, call: ModelCall | None, ticket: Ticket, scale: Tensor | None, is_step: bool
+    ) -> Step | None:
+        tickets, piece = self._watch.tickets, ticket.piece
         unpark(ticket.tape.live_tensors())
         tickets.check_turn(ticket)
         ticket.was_trained_on = True
+        step, divisor = self._step_of(piece), 1
+        if not self._has_pieces and (self._window or self._rhythm.accumulates or not is_step):
+            scale = loss_scaling.scale_on(ticket.tape)
+            divisor = divisor_of(ticket.tape) if self._mean else 1
+        self._add_gradients(step, call, ticket, scale, divisor)
+        tickets.use(ticket)
+        if not piece.is_last:
+            self._unfinished = piece.draw, step
+            return None
+        window = self._window = self._window or Window(step, divisor)
+        self._rhythm.add(window, piece, divisor)
+        self._undone.settle(piece.draw)
+        if is_step:
+            return self._close(window)
+        self._rhythm.check_wait(window)
+        return None
+
+    def _close(self, window: Window) -> Step:
+        if not self._has_pieces:
+            self._rhythm.check_step(window)
+        window.step.mechanism, self._window = window.mechanism(), None
+        return window.step
+
+    def _step_of(self, piece: Piece) -> Step:
+        run = self.run
         unfinished, self._unfinished = self._unfinished, None
-        goes_on = not piece.is_first
-        if goes_on and (unfinished is None or unfinished[0] is not piece.draw):
-            raise skipped()
-        step = unfinished[1] if unfinished and goes_on else run.begin()
         rates, self._rates = (
             self._rates,
             [float(g.get("lr") or 0) for g in run.optimizer.param_groups],
         )
-        if goes_on and (rates != self._rates or run.mechanism != step.mechanism):
+        if piece.is_first:
+            return run.begin() if self._window is None else self._window.step
+        if unfinished is None or unfinished[0] is not piece.draw:
+            raise skipped()
+        if rates != self._rates or run.mechanism != unfinished[1].mechanism:
             raise EachgradError(
                 "The learning rate, the noise or the bound changed between the pieces of one "
                 "batch. A schedule that counts pieces reveals the batches' sizes. Step it once an "
                 "epoch, or from optimizer.attach_step_hook, which runs once a batch."
             )
+        return unfinished[1]
+
+    def _add_gradients(
+        self, step: Step, call: ModelCall | None, ticket: Ticket, scale: Tensor | None, divisor: int
+    ) -> None:
+        indices, followed = ticket.piece.indices, ticket.followed
         numbers = python_values.with_free_numbers(ticket.tape)
-        if call is None or not piece.indices:
+        if call is None or not indices:
             step.model_state = followed.close().after
         else:
             if releases.HIDES_BACKWARD and not ticket.tape.leading_to(Kind.BACKWARD):
                 raise releases.hidden_backward()
-            if self._scale is not None:
+            if scale is not None:
                 loss_scaling.check_loss_is_wide(ticket.tape)
             refusal = python_values.refusal(ticket.tape, numbers, self._watch.is_untraced)
             followed.notes.refusal = followed.notes.refusal or refusal
             self._watch.note_reads(e for taped in ticket.tape.calls for e in taped.escapes)
             self._constants.note(ticket.tape)
-            forward = partial(call.losses, len(piece.indices), self._mean, step.parameters)
-            run.add(step, piece.indices, followed, forward, self._program(ticket, step))
-        self._feedback.check(ticket.tape, numbers, self._watch, self._scale, step.mechanism)
+            call.unscale(scale, divisor)
+            forward = partial(call.losses, len(indices), self._mean, step.parameters)
+            program = self._program(ticket, step, scale, divisor)
+            self.run.add(step, indices, followed, forward, program)
+        self._feedback.check(ticket.tape, numbers, self._watch, scale, self.run.mechanism)
         self._has_state = bool(step.model_state)
-        tickets.use(ticket)
-        if piece.is_last:
-            self._undone.settle(piece.draw)
-            run.release(step)
-        else:
-            self._unfinished = piece.draw, step
-        return piece.is_last
 
-    def _program(self, ticket: Ticket, step: Step) -> TapeProgram:
+    def _program(
+        self, ticket: Ticket, step: Step, scale: Tensor | None, divisor: int
+    ) -> TapeProgram:
         def losses(call: ModelCall, records: int) -> Tensor:
-            call.unscale(self._scale)
+            call.unscale(scale, divisor)
             return call.losses(records, self._mean, step.parameters, telling=True)
 
         reduction = "mean" if self._mean else "sum"

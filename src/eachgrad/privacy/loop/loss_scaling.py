@@ -5,6 +5,7 @@ record. Here it has nothing to do: the loop sees the model's outputs in float32,
 scales each record's loss by itself from there. So the scale is divided out, and held still.
 """
 
+from itertools import islice
 from types import FrameType
 
 import torch
@@ -13,8 +14,10 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from eachgrad.errors import EachgradError
-from eachgrad.privacy.flow.places import quoted
+from eachgrad.privacy.flow.places import frames, quoted
 from eachgrad.privacy.loop.tape import Kind, Tape
+
+_NEAR = 12  # Frames between a torch function's caller and the watch.
 
 
 def scaler_of(caller: FrameType) -> GradScaler | None:
@@ -25,6 +28,17 @@ def scaler_of(caller: FrameType) -> GradScaler | None:
     """
     is_scalers = caller.f_code.co_filename == GradScaler.unscale_.__code__.co_filename
     return caller.f_locals.get("self") if is_scalers else None
+
+
+def calling_scaler() -> GradScaler | None:
+    """The one that has called the torch function which a mode is now shown."""
+    return next(filter(None, map(scaler_of, islice(frames(), _NEAR))), None)
+
+
+def scale_on(tape: Tape) -> Tensor | None:
+    """What a ``GradScaler`` has multiplied the loss by, for a batch that has no step of its own."""
+    scaler = next(filter(None, (call.scaler for call in tape.leading_to(Kind.BACKWARD))), None)
+    return None if scaler is None else scaler._check_scale_growth_tracker("scale")[0]
 
 
 def taken_over(scaler: GradScaler, optimizer: Optimizer) -> Tensor:

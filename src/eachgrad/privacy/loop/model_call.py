@@ -68,7 +68,10 @@ class ModelCall:
                 earlier, grad = self.cotangents.get(index), grad.as_subclass(Tensor)
                 self.cotangents[index] = grad.clone() if earlier is None else earlier + grad
 
-    def unscale(self, scale: Tensor | None) -> None:
+    def unscale(self, scale: Tensor | None, divisor: int) -> None:
+        """Undo what a GradScaler and gradient accumulation have done to the loss."""
+        if divisor != 1:
+            self.cotangents = {n: widened(g) * divisor for n, g in self.cotangents.items()}
         if scale is not None:
             self.cotangents = {n: g / scale.to(g.device) for n, g in self.cotangents.items()}
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from eachgrad.errors import InvalidArgument
 from eachgrad.privacy.checks.collation import stacked
 from eachgrad.privacy.checks.passes import FollowedPass
 from eachgrad.privacy.containers import leaves, map_tensors, tensors_in
@@ -44,29 +46,38 @@ class _Running(NamedTuple):
     is_padded: bool
 
 
+class Listener(Protocol):
+    def before_batch(self, ticket: Ticket) -> None:
+        """The model is about to run on this batch."""
+
+    def before_first_pass(self) -> None:
+        """The model is about to record a graph, and backward has reached no other."""
+
+    def on_zero_grad(self) -> None: ...
+
+
 class Recorder:
     """Keeps the calls of the model that backward has reached, each with its batch's ticket."""
 
-    def __init__(
-        self, model: nn.Module, watch: Watch, batch_dim: int, on_forward: Callable[[], None]
-    ) -> None:
+    def __init__(self, model: nn.Module, watch: Watch, batch_dim: int, loop: Listener) -> None:
         for hook in list(model._forward_hooks.values()):
             if isinstance(hook, Hook) and hook.method is not None:
                 hook.method.__self__.cleanup()  # type: ignore[attr-defined]
         self._model, self._watch, self._batch_dim = model, watch, batch_dim
-        self._on_forward = on_forward
+        self._loop = loop
         self.reached: dict[ModelCall, Ticket | None] = {}
         self._replayed: list[ModelCall] | None = None
         self._running: list[_Running] = []
-        self._handles = [
+        self.undo = ExitStack()  # What has been done to the model.
+        for handle in (
             model.register_forward_pre_hook(Hook(self._before), with_kwargs=True, prepend=True),
             model.register_forward_hook(Hook(self._after), with_kwargs=True, always_call=True),
-        ]
+        ):
+            self.undo.enter_context(handle)
 
     def cleanup(self) -> None:
         """Remove the hooks, so that the module is an ordinary one again."""
-        for handle in self._handles:
-            handle.remove()
+        self.undo.close()
         self.forget()
         self._watch.tickets.drop(*self._watch.tickets.open)
         self._watch.settle(stays_on=False)
@@ -80,6 +91,7 @@ class Recorder:
             if ticket is not None:
                 ticket.tape.forget_backward()
         self.reached = {}
+        self._loop.on_zero_grad()
 
     def end_interrupted_calls(self) -> None:
         """torch calls no hook after a KeyboardInterrupt."""
@@ -100,6 +112,8 @@ class Recorder:
         ticket = watch.ticket_of(leaves((args, kwargs))) if self._replayed is None else None
         trains, pads = torch.is_grad_enabled(), False
         if ticket is not None and not ticket.is_spent:
+            _refuse_outer_wrapper()
+            self._loop.before_batch(ticket)
             watch.wake(ticket)
             with unwatched():
                 call = ticket.tape.call(Kind.MODEL, model, args, kwargs, user_line()[0], True)
@@ -113,7 +127,7 @@ class Recorder:
         stack.enter_context(watch.not_taping())
         self._running.append(_Running(stack, followed, ticket, call, pads))
         if trains and not self.reached and self._replayed is None:
-            self._on_forward()
+            self._loop.before_first_pass()
         return map_tensors(self._pad, (args, kwargs)) if pads else None
 
     def _follow_other_data(self, stack: ExitStack, args: Any, kwargs: Any) -> FollowedPass:
@@ -178,3 +192,12 @@ class Recorder:
             self._replayed.append(call)
             return call.tapped(output, inputs, lambda call: None)
         return call.tapped(output, inputs, lambda call: self.reached.update({call: ticket}))
+
+
+def _refuse_outer_wrapper() -> None:
+    if DistributedDataParallel._get_active_ddp_module() is not None:  # type: ignore[no-untyped-call]
+        raise InvalidArgument(
+            "The model runs inside a DistributedDataParallel that make_private was not given, so "
+            "each rank would spend the whole budget by itself. Wrap the model first, and pass the "
+            "wrapper as module=. Under a framework, use eachgrad.integrations."
+        )

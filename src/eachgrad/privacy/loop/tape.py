@@ -65,6 +65,7 @@ class Call:
     written: object = None  # The memory that it changed in place.
     sizes: Any = None
     escapes: list[Escape] = field(default_factory=list)
+    scaler: Any = None  # The GradScaler that made it, to scale the loss.
 
     @property
     def name(self) -> str:

@@ -1,4 +1,4 @@
-"""The batches that a loop has been handed. ε holds only if each gets exactly one step."""
+"""The batches that a loop has been handed. ε holds only if each is in exactly one step."""
 
 from dataclasses import dataclass
 
@@ -19,11 +19,12 @@ class Piece:
     draw: Tensor  # The whole batch's indices: one object for all its pieces.
     is_first: bool
     is_last: bool
+    ends_epoch: bool
 
 
 @dataclass(eq=False)
 class Ticket:
-    """The right to one ``optimizer.step()``."""
+    """The right to be part of one ``optimizer.step()``."""
 
     piece: Piece
     followed: FollowedPass
@@ -44,7 +45,7 @@ class Tickets:
         self.has_stepped = False
         self.has_dropped_training = False
         self._is_in_step = False  # Whether the loop steps on each batch before it takes the next.
-        self._has_passed_over = False
+        self._has_passed_over = self._has_read_ahead = False
 
     def before_next(self) -> None:
         """The loop asks for another batch, or has found that there is none."""
@@ -59,7 +60,8 @@ class Tickets:
             raise skipped()
 
     def use(self, ticket: Ticket) -> None:
-        self._is_in_step = len(self.open) == 1
+        self._has_read_ahead |= len(self.open) > 1
+        self._is_in_step = not self._has_read_ahead
         self.has_stepped = True
         self.drop(ticket)
 
@@ -84,6 +86,9 @@ class Undone:
         if not any(draw is other for other in self.draws):
             self.draws.append(draw)
 
+    def put_back(self, draws: list[Tensor]) -> None:
+        self.draws = [*draws, *self.draws]
+
     def settle(self, draw: Tensor) -> None:
         self.draws = [other for other in self.draws if other is not draw]
         self._patience = _PATIENCE
@@ -100,6 +105,7 @@ def skipped() -> EachgradError:
     return EachgradError(
         "The loop left a batch without optimizer.step(). Whether a step happens must not follow "
         "the data, or ε would not hold. Step on every batch, in order: an empty one and a NaN loss "
-        "need no skipping. To accumulate gradients, use BatchMemoryManager; to evaluate, "
-        "torch.no_grad()."
+        "need no skipping. To accumulate gradients, call backward() on every batch, and step and "
+        "zero_grad() after every k-th; with BatchMemoryManager, after every piece. To evaluate, "
+        "use torch.no_grad()."
     )

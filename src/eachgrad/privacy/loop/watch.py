@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from eachgrad.privacy.containers import leaves
+from eachgrad.privacy.checks import refusals
+from eachgrad.privacy.containers import leaves, tensors_in
 from eachgrad.privacy.flow.log import Batch, Escape, Log
 from eachgrad.privacy.flow.modes import FunctionMode, Handler, Modes
 from eachgrad.privacy.flow.places import Line, user_line
 from eachgrad.privacy.flow.trail import Trail
-from eachgrad.privacy.loop import own_counts
+from eachgrad.privacy.loop import loss_scaling, own_counts
 from eachgrad.privacy.loop.copies import Copies
 from eachgrad.privacy.loop.tape import SIZE_READS, Kind
 from eachgrad.privacy.loop.tickets import Ticket, Tickets
@@ -84,9 +85,19 @@ class Watch(Trail):
 
     def run_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """One that no torch function has called comes from TorchScript, vmap or a constructor."""
+        if self.tickets.open and "c10d" in getattr(func, "namespace", ""):
+            self._note_message(func.__name__, tensors_in(args))
         if self.is_taping and self.tickets.open and func is not torch.ops.aten.lift_fresh.default:
             return self._taped(super().run_operator, func, args, kwargs)
         return super().run_operator(func, args, kwargs)
+
+    def _note_message(self, name: str, tensors: list[Tensor]) -> None:
+        """Marks end at another rank, so what is sent before backward may come back in the loss."""
+        sent = {entry.batch for entry in map(self.entry, tensors) if entry is not None}
+        for ticket in self.tickets.open:
+            is_early = not any(call.kind is Kind.BACKWARD for call in ticket.tape.calls)
+            if is_early and ticket.followed.batch in sent:
+                ticket.followed.notes.refusal = refusals.sent_to_other_ranks(self.here(name))
 
     def _taped(self, run: Handler, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         values = leaves((args, kwargs))
@@ -105,6 +116,8 @@ class Watch(Trail):
             kind = ticket.tape.record(
                 func, args, kwargs, given, result, log.escapes[count:], user_line
             )
+        if kind is Kind.TENSORS and func in (Tensor.mul, Tensor.__mul__):
+            ticket.tape.calls[-1].scaler = loss_scaling.calling_scaler()
         if kind is Kind.PYTHON:  # The tape answers for these, since they cannot be run again.
             del log.escapes[count:]
         self._idle_calls = self._idle_calls + 1 if is_idle else 0

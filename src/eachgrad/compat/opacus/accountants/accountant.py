@@ -53,6 +53,11 @@ class IAccountant:
             self._shown[:] = self._as_shown
         return self._ledger
 
+    def _rename(self, name: str) -> None:
+        """Charge later steps under a name that all ranks share, so their checkpoints agree."""
+        entries, self._ledger = self._settled().entries(), Ledger(name)
+        self._ledger.merge(entries)
+
     def _adopt(self, phases: list[Phase]) -> None:
         if not self._has_engine:
             self._ledger, self._as_shown = Ledger(), []
