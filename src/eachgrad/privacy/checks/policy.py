@@ -13,7 +13,7 @@ from eachgrad.privacy.batches import Records
 from eachgrad.privacy.checks.collation import Record
 from eachgrad.privacy.checks.company import Comparison
 from eachgrad.privacy.checks.passes import FollowedPass, Program
-from eachgrad.privacy.checks.refusals import ThroughPython, is_verdict
+from eachgrad.privacy.checks.refusals import ThroughPython, is_verdict, sent_to_other_ranks
 from eachgrad.privacy.checks.state import attributes_restored
 from eachgrad.privacy.checks.steadying import awakened
 from eachgrad.privacy.checks.trials import GROUP, Trials
@@ -72,6 +72,8 @@ class Policy:
     ) -> bool:
         """Raise ``SamplesInteract``, or return whether every size of batch could be compared."""
         log, notes = real.log, real.notes
+        if log.crosses_ranks and self._team.replicas > 1 and not self._team.shares_batches:
+            raise sent_to_other_ranks(program.description)
         scale = min(len(indices), GROUP), *(size.bit_length() for size in notes.sizes)
         key = hash((*log.operations, *scale, *notes.outline, *parameters))
         path, numbers = self._paths.get(key, _Path()), hash(repr(log.numbers))

@@ -173,9 +173,9 @@ def _stock_remedy(layer: nn.Module) -> str | None:
     return "Build it without max_norm."
 
 
-def sent_to_other_ranks(place: Place) -> SamplesInteract:
+def sent_to_other_ranks(place: Place | str) -> SamplesInteract:
     return SamplesInteract(
-        f"The loop sends the batch's values to other ranks in {place}, so that one rank's records "
-        "could change another's gradients. Compute each rank's loss from its own records, and "
-        "gather values for logging after backward()."
+        f"Values go to other ranks in {place}, so that one rank's records could change another's "
+        "gradients. Compute each rank's loss from its own records, and gather values for logging "
+        "only after the backward pass. Any sharded module that it calls must be part of the model."
     )

@@ -85,8 +85,9 @@ class Watch(Trail):
 
     def run_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """One that no torch function has called comes from TorchScript, vmap or a constructor."""
-        if self.tickets.open and "c10d" in getattr(func, "namespace", ""):
+        if "c10d" in getattr(func, "namespace", ""):
             self._note_message(func.__name__, tensors_in(args))
+            return func(*args, **kwargs)
         if self.is_taping and self.tickets.open and func is not torch.ops.aten.lift_fresh.default:
             return self._taped(super().run_operator, func, args, kwargs)
         return super().run_operator(func, args, kwargs)
