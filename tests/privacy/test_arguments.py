@@ -28,7 +28,7 @@ from tests.privacy.helpers import small_case, trainer_for, weights
         ({"num_workers": -1}, "num_workers"),
         ({"epochs": 1, "steps": 1}, "one of epochs and steps"),
         ({"epsilon": 1, "noise_multiplier": 1}, "one of epsilon and noise_multiplier"),
-        ({"clipping": "adaptive"}, "clipping"),
+        ({"clipping": "quantile"}, "clipping"),
         ({"max_norm": {"0.weight": 1.0}}, "per_layer"),
         ({"max_norm": {"0.wait": 1.0}, "clipping": "per_layer"}, r"0\.weight.*0\.wait"),
         ({"dataset": DataLoader(range(12))}, "loader.dataset"),

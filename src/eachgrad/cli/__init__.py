@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     parser = argparse.ArgumentParser(
         prog="eachgrad",
-        description="Plan privacy budgets, and prepare models for deployment.",
+        description="Plan and report privacy budgets, and prepare models for deployment.",
         epilog="For a command's arguments and an example, run: eachgrad COMMAND --help",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -10,6 +10,8 @@ import warnings
 from decimal import Decimal, DecimalException
 from typing import Any
 
+from eachgrad.errors import InvalidArgument
+
 # Help is in ASCII, since the output of a pipe on Windows has no Greek letters.
 _EXAMPLES = """\
 examples:
@@ -17,7 +19,9 @@ examples:
       --noise-multiplier 1.54
   eachgrad budget --dataset-size 50,000 --batch-size 1e3 --steps 2000 --delta 1/100000 \\
       --epsilon 3 --json
-  eachgrad budget --people 4000 --batch-size 200 --epochs 20 --delta 1e-5 --epsilon 3"""
+  eachgrad budget --people 4000 --batch-size 200 --epochs 20 --delta 1e-5 --epsilon 3
+  eachgrad budget --dataset-size 25600 --batch-size 100 --epochs 8 --delta 1e-5 --epsilon 8 \\
+      --bands auto --parameters 124M"""
 _GROUPS = re.compile(r"[1-9]\d{0,2}([,. '’_])(?:\d{2,3}\1)*\d{3}((?!\1)[.,]\d*)?")  # noqa: RUF001
 _POWER = re.compile(r"(?:(?<=\d) ?[x×*] ?|^)10 ?(?:\^|\*\*) ?\(?([-+]?\d+)\)?$")
 _SUFFIXES = {"k": 10**3, "K": 10**3, "M": 10**6}
@@ -66,6 +70,19 @@ def add_commands(commands: Any) -> None:
     )
     given.add_argument("--epsilon", type=_real, help="find the least noise within this epsilon")
     parser.add_argument(
+        "--bands",
+        type=lambda text: "auto" if text.strip().lower() == "auto" else _whole(text),
+        metavar="N",
+        help="plan correlated noise, and give its error and memory; 'auto' finds how many bands "
+        "help most, and needs --epsilon",
+    )
+    parser.add_argument(
+        "--parameters",
+        type=_whole,
+        metavar="N",
+        help="number of trained parameters, to give the bands' memory in bytes",
+    )
+    parser.add_argument(
         "--json", action="store_true", help="print JSON; epsilon is in full, or null if infinite"
     )
     parser.set_defaults(run=_run)
@@ -73,9 +90,12 @@ def add_commands(commands: Any) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     # Here, so that the other commands work without the privacy extra.
+    from eachgrad.privacy import arguments as checks
     from eachgrad.privacy.budget import Budget
     from eachgrad.privacy.progress import rounded_up
 
+    if arguments.parameters is not None and arguments.bands is None:
+        raise InvalidArgument("--parameters gives the memory of bands. Add --bands auto.")
     counts_people = arguments.people is not None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
@@ -88,6 +108,7 @@ def _run(arguments: argparse.Namespace) -> None:
             steps=arguments.steps,
             epsilon=arguments.epsilon,
             noise_multiplier=arguments.noise_multiplier,
+            bands=1 if arguments.bands is None else arguments.bands,
         )
     for warning in caught:
         print(f"eachgrad: warning: {warning.message}", file=sys.stderr)
@@ -101,10 +122,18 @@ def _run(arguments: argparse.Namespace) -> None:
     }
     if counts_people:
         facts["protects"] = "one person"
+    shown = {"epsilon": rounded_up(epsilon)}
+    if arguments.bands is not None:
+        error, each = budget.relative_error(), 4 * (budget.bands - 1)  # Past noise, in float32.
+        facts |= {"bands": budget.bands, "relative_error": error, "bytes_per_weight": each}
+        shown["relative_error"] = f"{error:.2f} of that with one band, at this epsilon"
+        if arguments.parameters is not None:
+            size = each * checks.count("--parameters", arguments.parameters)
+            facts["memory"], shown["memory"] = size, f"{size / 1e6:,.1f} MB"
     if arguments.json:
         print(json.dumps(facts))
         return
-    for name, value in (facts | {"epsilon": rounded_up(epsilon)}).items():
+    for name, value in (facts | shown).items():
         print(f"{name.replace('_', ' '):<18}{value}")
 
 

@@ -1,32 +1,13 @@
 """Refusing results that could not fit, before the work that would fill them."""
 
-import os
 from collections.abc import Mapping
-from contextlib import suppress
-from functools import cache
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from eachgrad.errors import EachgradError
+from eachgrad.kernels.capacity import capacity
 from eachgrad.precision import wide_dtype
-
-_CONTAINER_LIMITS = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
-
-
-@cache
-def capacity(device: torch.device) -> float:
-    """All the bytes that the device could ever give this process, or inf if that is unknown."""
-    if device.type == "cuda":
-        return float(torch.cuda.get_device_properties(device).total_memory)
-    limits = [float("inf")]
-    with suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in _CONTAINER_LIMITS:
-        with suppress(ValueError, OSError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
 
 
 def check_room(size: int, device: torch.device, what: str, remedy: str) -> None:

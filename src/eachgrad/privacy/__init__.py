@@ -4,11 +4,13 @@ from eachgrad.privacy.accounting import epsilon_for, noise_for
 from eachgrad.privacy.batch_norm import replace_batch_norm
 from eachgrad.privacy.checks.policy import Findings
 from eachgrad.privacy.mechanism import Whitening
+from eachgrad.privacy.report import Report
 from eachgrad.privacy.trainer import PrivateTrainer
 
 __all__ = [
     "Findings",
     "PrivateTrainer",
+    "Report",
     "Whitening",
     "epsilon_for",
     "noise_for",

@@ -2,13 +2,22 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Self
 
+import torch
+from torch import Tensor
+
 from eachgrad.errors import InvalidArgument
+from eachgrad.kernels.capacity import capacity
+from eachgrad.precision import wide_dtype
 from eachgrad.privacy import arguments
-from eachgrad.privacy.accounting import epsilon_for, noise_for
+from eachgrad.privacy.accounting import Phase, calibrate, composed_epsilon
+from eachgrad.privacy.mechanism import GaussianNoise, PoissonSampler
+from eachgrad.privacy.mechanism.bands import MOST_BANDS, strategy
 
 
 def warn_of_large_delta(
@@ -35,6 +44,7 @@ class Budget:
     steps: int
     noise_multiplier: float
     delta: float
+    bands: int = 1
 
     @classmethod
     def create(
@@ -48,7 +58,11 @@ class Budget:
         epsilon: float | None,
         noise_multiplier: float | None,
         unit: str = "records",
+        bands: int | str = 1,
+        most_bands: int = MOST_BANDS,
+        previous: Sequence[Phase] = (),
     ) -> Self:
+        """``epsilon`` includes what ``previous`` has spent. ``most_bands`` limits "auto"."""
         dataset_size = arguments.count("The dataset's size", dataset_size)
         batch_size = arguments.count("batch_size", batch_size)
         if batch_size > dataset_size:
@@ -62,14 +76,81 @@ class Budget:
         if epochs is not None:
             steps = math.ceil(_passes(epochs) * dataset_size / batch_size)
         steps = arguments.count("steps", steps)
+        plan = cls(dataset_size, batch_size, steps, 0.0, delta)
+        plan = plan if bands == "auto" else plan._with_bands(bands)
         if epsilon is not None:
-            rate = batch_size / dataset_size
-            noise_multiplier = noise_for(
-                epsilon=epsilon, sample_rate=rate, steps=steps, delta=delta
+            epsilon = arguments.positive("epsilon", epsilon)
+            plan = plan._calibrated(epsilon, previous)
+            plan = plan._best(epsilon, most_bands, previous) if bands == "auto" else plan
+        elif bands == "auto":
+            raise InvalidArgument(
+                'bands="auto" compares runs of equal ε, and each needs another noise_multiplier. '
+                "Give epsilon instead, or a number of bands."
             )
-        noise_multiplier = arguments.not_negative("noise_multiplier", noise_multiplier)
+        else:
+            noise = arguments.not_negative("noise_multiplier", noise_multiplier)
+            plan = replace(plan, noise_multiplier=noise)
         warn_of_large_delta(delta, dataset_size, stacklevel=4, unit=unit)
-        return cls(dataset_size, batch_size, steps, noise_multiplier, delta)
+        return plan
+
+    @property
+    def _most_bands(self) -> int:
+        return min(self.dataset_size // self.batch_size, self.steps, MOST_BANDS)
+
+    def _with_bands(self, bands: object) -> Self:
+        count = arguments.count('bands, unless "auto",', bands)
+        if count > self._most_bands:
+            raise InvalidArgument(
+                f"bands is {count}, but each band needs a step, and a batch's worth of records of "
+                f"its own, and the limit is {MOST_BANDS}. Use at most {self._most_bands}."
+            )
+        return replace(self, bands=count)
+
+    def _calibrated(self, epsilon: float, previous: Sequence[Phase]) -> Self:
+        if (spent := composed_epsilon(previous, self.delta)) >= epsilon:
+            raise InvalidArgument(
+                f"The previous runs have spent ε={spent:.4g} at δ={self.delta:g}, which leaves "
+                f"nothing of epsilon={epsilon:g}. It is the budget of all runs together: raise it."
+            )
+
+        def total(noise: float) -> float:
+            phase = self.phase._replace(noise_multiplier=noise)
+            return composed_epsilon([*previous, phase], self.delta)
+
+        return replace(self, noise_multiplier=calibrate(total, epsilon))
+
+    def _best(self, epsilon: float, most: int, previous: Sequence[Phase]) -> Self:
+        """From a plan of one band, double the bands until the error clearly rises again."""
+        best = plan = self
+        while plan.bands < min(most, self._most_bands) and plan.error < 1.05 * best.error:
+            bands = min(2 * plan.bands, most, self._most_bands)
+            plan = replace(self, bands=bands)._calibrated(epsilon, previous)
+            best = plan if plan.error < best.error else best
+        return best
+
+    @property
+    def error(self) -> float:
+        """The root mean square of the noise's running sums, over the bound."""
+        return self.noise_multiplier * math.sqrt(strategy(self.bands, self.steps).error)
+
+    def relative_error(self) -> float:
+        """``error``, over that of independent noise at the same ε."""
+        if self.bands == 1 or math.isinf(epsilon := self.epsilon()) or not epsilon:
+            return 1.0
+        return self.error / replace(self, bands=1)._calibrated(epsilon, ()).error
+
+    @property
+    def sampler(self) -> PoissonSampler:
+        rate = self.bands * self.batch_size / self.dataset_size
+        return PoissonSampler(self.dataset_size, rate, self.bands)
+
+    @property
+    def noise(self) -> GaussianNoise:
+        return GaussianNoise(self.noise_multiplier, strategy(self.bands, self.steps).coefficients)
+
+    @property
+    def phase(self) -> Phase:
+        return Phase(self.noise_multiplier, self.sampler.rate, -(-self.steps // self.bands))
 
     @property
     def sample_rate(self) -> float:
@@ -83,9 +164,18 @@ class Budget:
 
     def epsilon(self) -> float:
         """What all the steps spend."""
-        return epsilon_for(
-            noise_multiplier=self.noise_multiplier,
-            sample_rate=self.sample_rate,
-            steps=self.steps,
-            delta=self.delta,
+        return composed_epsilon([self.phase], self.delta)
+
+
+def bands_that_fit(parameters: Iterable[Tensor], asked: object) -> int:
+    """How many "auto" may take: their past noise gets a quarter of a device. More may be asked."""
+    each: Counter[torch.device] = Counter()
+    for parameter in parameters:
+        each[parameter.device] += parameter.numel() * wide_dtype(parameter.dtype).itemsize
+    copies = min(capacity(device) / max(size, 1) for device, size in each.items())
+    if isinstance(asked, int) and asked - 1 > copies:
+        raise InvalidArgument(
+            f"bands={asked} keeps {asked - 1} copies of the gradients, and the device has room for "
+            f'{int(copies)} at most. Use fewer, or "auto".'
         )
+    return 1 + int(min(copies / 4, MOST_BANDS))

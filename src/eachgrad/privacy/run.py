@@ -25,6 +25,8 @@ from eachgrad.privacy.flow.trail import Trail
 from eachgrad.privacy.ledger import Ledger
 from eachgrad.privacy.mechanism import Mechanism
 from eachgrad.privacy.mechanism.keystream import Key, Purpose, Stream
+from eachgrad.privacy.mechanism.noise import PastNoise
+from eachgrad.privacy.mechanism.tally import Released
 from eachgrad.privacy.partial_gradient import PartialGradient
 from eachgrad.privacy.team import Team
 
@@ -46,6 +48,7 @@ class Step:
     # does depend on the data, so each starts from the same state, which advances at the release.
     model_state: State | None = None
     unfinished: dict[int, PartialGradient] = field(default_factory=dict)  # By person.
+    tally: Tensor | None = None
 
 
 class Run:
@@ -58,7 +61,7 @@ class Run:
         records: Records,
         team: Team,
         ledger: Ledger,
-        seed: int | None,
+        seed: int | str | None,
         trail: Trail | None = None,
     ) -> None:
         self.mechanism, self.optimizer, self.records = mechanism, optimizer, records
@@ -67,10 +70,9 @@ class Run:
         self.mask: Tensors = {}
         self.whitener = Whitener()
         self.on_clipped: Callable[[Tensor, Tensor], object] | None = None  # Not private.
-        self._seed = seed
         self._policy = Policy(team.model, records, team)
         self._finiteness = FinitenessWatch(mechanism.sampler.size, records.unit)
-        self.renew_key()
+        self.renew_key(seed)
 
     @property
     def model(self) -> nn.Module:
@@ -80,21 +82,30 @@ class Run:
     def is_comparison_scheduled(self) -> bool:
         return self._policy.is_scheduled
 
-    def renew_key(self) -> None:
-        self._key = Key.create(self._seed, self.team.random_bytes)
+    def renew_key(self, seed: int | str | None) -> None:
+        """Past noise goes with the old key, so what is left of a round of bands is given up."""
+        self._key = Key.create(seed, self.team.random_bytes)
+        self._grouping = self.mechanism.sampler.grouping(self._key.stream(Purpose.GROUPS, 0))
+        noise, self._prepaid = self.mechanism.noise, 0
+        self._past = PastNoise(noise.coefficients) if noise.bands > 1 else None
+
+    @property
+    def steps_spent(self) -> int:
+        """The ledger counts rounds of bands, and each is charged whole at its first step."""
+        return self.ledger.steps * self.mechanism.noise.bands - self._prepaid
 
     def stream(self, purpose: Purpose, step: int | None = None) -> Stream:
         """Numbered by steps charged, not steps taken, so a rollback never meets the same noise."""
-        return self._key.stream(purpose, self.ledger.steps if step is None else step)
+        return self._key.stream(purpose, self.steps_spent if step is None else step)
 
-    def draw(self, stream: Stream) -> Tensor:
+    def draw(self, stream: Stream, step: int = 0) -> Tensor:
         """The indices of this process's share of a batch."""
-        return self.team.own_records(self.mechanism.sampler.draw(stream))
+        return self.team.own_records(self.mechanism.sampler.draw(stream, self._grouping, step))
 
     def requests(self, step: int) -> list[Request]:
         """What this process reads in a step."""
         stream = self.stream(Purpose.BATCH, step)
-        return self.records.requests(self.draw(stream), stream)
+        return self.records.requests(self.draw(stream, step), stream)
 
     def parameters(self) -> Tensors:
         """The parameters to train now: users freeze layers and add groups between steps."""
@@ -159,6 +170,9 @@ class Run:
         total, losses, norms = found
         self._finiteness.note(indices, norms)
         accumulate(step.sums, total)
+        if (tally := step.mechanism.tally).count is not None:
+            own = tally.of(losses, norms, step.mechanism.clipper.bound)
+            step.tally = own if step.tally is None else step.tally + own
         if self.on_clipped is not None:
             self.on_clipped(losses, norms)
 
@@ -203,16 +217,27 @@ class Run:
             total, norms = step.mechanism.clipper.sum(self.team.adding(grads))
             return total, losses.detach(), norms
 
-    def release(self, step: Step) -> None:
+    def release(self, step: Step) -> Released | None:
         """Add noise, charge the step, and only then put the result in ``.grad``."""
-        stream = self.stream(Purpose.NOISE)
-        given = step.sums, step.parameters, stream, step.keep
-        grads = self.team.noised(step.mechanism.noised, *given)
-        self.ledger.charge(step.mechanism.event(1))
+        mechanism, released = step.mechanism, None
+        if self._past is not None:
+            self._past.step = self.steps_spent
+        given = step.sums, step.parameters, self.stream(Purpose.NOISE), step.keep
+        grads = self.team.noised(partial(mechanism.noised, past=self._past), *given)
+        if mechanism.tally.count is not None:
+            own = mechanism.tally.zeros() if step.tally is None else step.tally.cpu()
+            totals, stream = self.team.summed(own), self.stream(Purpose.TALLY)
+            released = mechanism.tally.released(totals, stream, mechanism.sampler.expected)
+        if not self._prepaid:
+            self.ledger.charge(mechanism.event(1))
+        self._prepaid = (self._prepaid or mechanism.noise.bands) - 1
         self.steps_taken += 1
         if step.model_state is not None:
             step.model_state.apply()
         optimizers.set_gradients(self.optimizer, step.parameters, grads)
+        if released is not None:
+            self.mechanism = self.mechanism.adapted(released)
+        return released
 
 
 def _indices(request: Request, collated: Collated) -> list[int]:

@@ -1,10 +1,11 @@
 """DP-SGD (Abadi et al., 2016) with random sparsification (Zhu and Blaschko, 2023)."""
 
+import copy
 import math
 import os
 import random
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,26 +16,27 @@ from eachgrad.errors import EachgradError
 from eachgrad.privacy import arguments, dependencies, optimizers
 from eachgrad.privacy.averages import average_of
 from eachgrad.privacy.batch_losses import BatchLosses
-from eachgrad.privacy.batches import Batches, Request
-from eachgrad.privacy.budget import Budget
+from eachgrad.privacy.batches import Batches, Records, Request
+from eachgrad.privacy.budget import Budget, bands_that_fit
 from eachgrad.privacy.checks.collation import Collate
 from eachgrad.privacy.checks.policy import Findings
 from eachgrad.privacy.checks.trials import GROUP
 from eachgrad.privacy.frozen import FrozenWeights
+from eachgrad.privacy.history import History, Source
 from eachgrad.privacy.ledger import Ledger
 from eachgrad.privacy.mechanism import (
     Clipper,
-    GaussianNoise,
     Mechanism,
-    PoissonSampler,
     Sparsifier,
     Whitening,
 )
 from eachgrad.privacy.mechanism.keystream import Purpose
 from eachgrad.privacy.people import records_of
+from eachgrad.privacy.private_log import PrivateLog, Sink
 from eachgrad.privacy.progress import run_with_bar
 from eachgrad.privacy.public_batches import PublicBatches
 from eachgrad.privacy.randomness import seeded
+from eachgrad.privacy.report import Report
 from eachgrad.privacy.run import Run, Step
 from eachgrad.privacy.team import join
 from eachgrad.privacy.trainer_checkpoint import TrainerCheckpoint
@@ -76,8 +78,9 @@ class PrivateTrainer:
         scheduler: Stepped after each update.
         seed: Makes the run reproducible, dropout included. ε then holds only while the seed is
             secret and cannot be guessed.
-        clipping: ``"flat"``, ``"per_layer"``, or ``"automatic"``, which scales every gradient by
-            ``max_norm / (norm + 0.01)``.
+        clipping: ``"flat"``, ``"per_layer"``, ``"automatic"``, which scales every gradient by
+            ``max_norm / (norm + 0.01)``, or ``"adaptive"``, where ``max_norm`` is the first bound.
+        clip_quantile: The share of records that adaptive clipping aims to leave whole.
         mask_every: Steps between masks. By default, one epoch.
         views: Each record is read this many times, into adjacent rows of the batch. Their losses
             are averaged, and the record is clipped once.
@@ -95,6 +98,11 @@ class PrivateTrainer:
         max_per_user: The most items that a step reads of one person, chosen afresh at random.
         whiten: Public or synthetic batches, or a ``Whitening`` of them, by which gradients are
             preconditioned before clipping. **They must not come from the private records.**
+        bands: How many steps share their noise, so that it cancels. ``"auto"`` needs ``epsilon``.
+        log: A path to append JSON lines to, a function, or True: each step then releases its mean
+            loss and the share of records clipped, for 2% more noise on the gradients.
+        previous: Reports of earlier runs on the same records, or paths of reports or checkpoints.
+            ``epsilon``, given or reported, is then that of all the runs together.
     """
 
     def __init__(
@@ -126,7 +134,11 @@ class PrivateTrainer:
         distributed: "bool | torch.distributed.ProcessGroup" = True,
         user_ids: Any = None,
         max_per_user: int | None = None,
+        clip_quantile: float = 0.5,
         whiten: Any = None,
+        bands: int | str = 1,
+        log: Sink = None,
+        previous: Source | Iterable[Source] | None = None,
     ) -> None:
         dependencies.require()
         arguments.instance("model", model, nn.Module)
@@ -140,7 +152,12 @@ class PrivateTrainer:
         records = records_of(dataset, collate_fn, views, micro_batch, user_ids, max_per_user)
         self._seed = arguments.optional_count("seed", seed, least=0)
         workers = arguments.count("num_workers", num_workers, least=0)
-        clipper = Clipper.create(clipping, team.own_names(max_norm))
+        clipper = Clipper.create(clipping, team.own_names(max_norm), clip_quantile)
+        trained = optimizers.trained_parameters(team.model, optimizer, clipper)
+        history = History(previous, records.unit, self._seed)
+        if non_private_callback is not None:
+            history.caveats.add("raw values")
+        self._log = PrivateLog(log, team.is_first)
         self._budget = budget = Budget.create(
             dataset_size=records.size,
             unit=records.unit,
@@ -150,21 +167,24 @@ class PrivateTrainer:
             steps=steps,
             epsilon=epsilon,
             noise_multiplier=noise_multiplier,
+            bands=bands,
+            most_bands=bands_that_fit(trained.values(), bands),
+            previous=history.earlier.history,
         )
         if mask_every is None:
             mask_every = math.ceil(budget.dataset_size / budget.batch_size)
-        mechanism = Mechanism(
-            PoissonSampler(budget.dataset_size, budget.sample_rate),
+        self._plan = mechanism = Mechanism(
+            budget.sampler,
             clipper,
-            GaussianNoise(budget.noise_multiplier),
+            budget.noise,
             budget.batch_size,
             Sparsifier.create(sparsity, mask_every, budget.steps),
             whiten if whiten is None or isinstance(whiten, Whitening) else Whitening(whiten),
+            self._log.is_on,
         )
         self._public = mechanism.whitening and PublicBatches(
             mechanism.whitening, batch_losses, team, dataset, budget.batch_size
         )
-        trained = optimizers.trained_parameters(team.model, optimizer, clipper)
         self._average = average_of(average, team.model, optimizer)
         parts = {
             "model": team.model,
@@ -172,11 +192,12 @@ class PrivateTrainer:
             "scheduler": scheduler,
             "average": self._average,
         }
-        self._checkpoint = TrainerCheckpoint(budget, mechanism, records, parts)
-        team.start((self._checkpoint.settings, seed, micro_batch), records, self._checkpoint.parts)
+        self._checkpoint = TrainerCheckpoint(budget, mechanism, records, parts, history)
+        same = self._checkpoint.settings, history.earlier.history, mechanism.logs, seed, micro_batch
+        team.start(same, records, self._checkpoint.parts)
         self._frozen = FrozenWeights(team.model, trained.values())
         ledger = Ledger(team.random_bytes(16).hex())
-        self._run = Run(mechanism, optimizer, records, team, ledger, self._seed)
+        self._run = Run(mechanism, optimizer, records, team, ledger, history.seed)
         self._run.on_clipped = non_private_callback
         self._batches, self._batch_losses = Batches(records, workers), batch_losses
 
@@ -208,29 +229,45 @@ class PrivateTrainer:
     @property
     def steps_left(self) -> int:
         """The steps that the budget still allows. Steps undone by ``load`` stay spent."""
-        return max(0, self.steps - self._run.ledger.steps)
+        return max(0, self.steps - self._run.steps_spent)
+
+    @property
+    def bands(self) -> int:
+        """How many steps share their noise."""
+        return self._budget.bands
+
+    @property
+    def last_entry(self) -> dict[str, float]:
+        """The private log's latest entry. It has no more than the step unless one is released."""
+        return dict(self._log.latest)
 
     def epsilon(self, delta: float | None = None) -> float:
         """Return an upper bound on the ε spent so far, at the trainer's δ or another."""
-        return self._run.ledger.epsilon(self.delta if delta is None else delta)
+        return self.report().epsilon(delta)
+
+    def report(self) -> Report:
+        """Return the privacy statement of the steps so far, to print or to save."""
+        return self._checkpoint.report(self._run)
 
     def fit(self, epochs: float | None = None, *, progress: bool = True) -> None:
         """Take the remaining steps, or at most ``epochs`` of them, or those until ``stop``.
 
         With ``progress``, there is a bar on standard error.
         """
-        ledger = self._run.ledger
-        end = self.steps if epochs is None else self._budget.after(epochs, ledger.steps)
+        run = self._run
+        end = self.steps if epochs is None else self._budget.after(epochs, run.steps_spent)
         self._is_stopping = False
 
         def step() -> bool:
-            if ledger.steps >= min(end, self.steps) or self.is_stopping():
+            if run.steps_spent >= min(end, self.steps) or self.is_stopping():
                 return False
             self.step()
             return True
 
         if progress and self._team.is_first:
-            run_with_bar(step, lambda: ledger.steps, self.steps, self.epsilon)
+            run_with_bar(
+                step, lambda: run.steps_spent, self.steps, self.epsilon, lambda: self.last_entry
+            )
         else:
             while step():
                 pass
@@ -268,13 +305,15 @@ class PrivateTrainer:
             self._public.refresh(self._run)
         step = self._run.begin()
         step.sums = self._team.total(lambda: self._own_sums(step), step.parameters)
-        self._run.release(step)
+        released = self._run.release(step)
+        self._log.note(self.steps_taken, step.mechanism.clipper.bound, released)
 
     def end_step(self) -> None:
-        """After an update: renew ``average``, fetch ahead and call ``callback``."""
+        """After an update: renew ``average``, fetch ahead, write ``log`` and call ``callback``."""
         if self._average is not None:
             self._average.update_parameters(self._run.model)
         self._batches.read_ahead(self.steps)
+        self._log.write()
         if self._callback is not None:
             self._callback(self)
 
@@ -306,6 +345,7 @@ class PrivateTrainer:
         with self._team.whole_states(self._checkpoint.parts):
             self._checkpoint.load(path, self._run, self._frozen)
         self._batches.stop()
+        self._log.forget()
 
     def state_dict(self) -> dict[str, Any]:
         """Return what ``save`` writes, less the model, the optimiser and the scheduler."""
@@ -317,12 +357,21 @@ class PrivateTrainer:
         with self._team.whole_states(self._checkpoint.own_parts):
             self._checkpoint.restore("the state", state, self._run, self._checkpoint.own_parts)
         self._batches.stop()
+        self._log.forget()
+
+    def _twin(self, records: Records, batch_losses: Callable[[Any], Tensor], seed: int) -> Self:
+        """For ``backward`` alone: this plan from its start, on other records and another ledger."""
+        twin = copy.copy(self)
+        twin._run = Run(self._plan, self._run.optimizer, records, self._team, Ledger(), seed)
+        twin._batches, twin._batch_losses, twin._seed = Batches(records, 0), batch_losses, seed
+        twin._log = PrivateLog(None, writes=False)
+        return twin
 
     def _own_sums(self, step: Step) -> dict[str, Tensor]:
         run, program = self._run, self._program(step.parameters)
         for parameter in step.parameters.values():
             parameter.grad = None  # Frees its memory for the passes below.
-        number, requests = run.ledger.steps, self._requests(run.ledger.steps)
+        number, requests = run.steps_spent, self._requests(run.steps_spent)
         # Rehearsing first keeps the comparison's memory apart from the sums'. An empty batch is
         # rehearsed too, or the model's state, such as spectral norm's, would reveal it.
         if run.is_comparison_scheduled or not requests:

@@ -1,4 +1,4 @@
-"""The trainer's checkpoint. Neither the key nor the seed is part of it."""
+"""The trainer's checkpoint. The key, the seed and past noise are no part of it."""
 
 import os
 from collections.abc import Mapping
@@ -10,11 +10,13 @@ from eachgrad.privacy import checkpoint
 from eachgrad.privacy.batches import Records
 from eachgrad.privacy.budget import Budget
 from eachgrad.privacy.frozen import FrozenWeights
+from eachgrad.privacy.history import History
 from eachgrad.privacy.mechanism import Mechanism
+from eachgrad.privacy.report import Report
 from eachgrad.privacy.run import Run
 
 _FORMAT = "eachgrad.PrivateTrainer"
-_VERSION = 2  # Version 1 has no "frozen", and leaves nothing out.
+_VERSION = 2  # Version 1 leaves no frozen weight out, and has no report, bound or whitening.
 _FIELDS = {"settings": dict, "steps_taken": int, "ledger": dict, "mask": dict, "classes": dict}
 
 
@@ -22,8 +24,14 @@ class TrainerCheckpoint:
     """A file loads only under the same settings, so its ledger needs only each run's count."""
 
     def __init__(
-        self, budget: Budget, mechanism: Mechanism, records: Records, parts: Mapping[str, Any]
+        self,
+        budget: Budget,
+        mechanism: Mechanism,
+        records: Records,
+        parts: Mapping[str, Any],
+        history: History,
     ) -> None:
+        self._history = history
         self.parts = {name: part for name, part in parts.items() if part is not None}
         # Those that a framework around the trainer does not know of.
         self.own_parts = {name: self.parts[name] for name in self.parts.keys() & {"average"}}
@@ -39,10 +47,17 @@ class TrainerCheckpoint:
             "mask_every": mechanism.sparsifier.every,
             "views": records.views,
         }
+        if budget.bands > 1:
+            self.settings["bands"] = budget.bands
+        if (adaptation := mechanism.clipper.adaptation) is not None:
+            self.settings["clip_quantile"] = adaptation.quantile
         if (whitening := mechanism.whitening) is not None:
             self.settings["whiten"] = {
                 name: getattr(whitening, name) for name in ("damping", "every", "block")
             }
+
+    def report(self, run: Run) -> Report:
+        return self._history.report(run.ledger, self.settings | {"log": run.mechanism.logs})
 
     def save(self, path: str | os.PathLike[str], run: Run, frozen: FrozenWeights | None) -> None:
         contents = self.state(run, self.parts)
@@ -62,6 +77,8 @@ class TrainerCheckpoint:
                 name: sum(steps for *_, steps in phases)
                 for name, phases in run.ledger.entries().items()
             },
+            "report": self.report(run).to_dict(),
+            "bound": run.mechanism.clipper.bound,
             "mask": run.mask,
             "whitening": run.whitener.state(),
             "classes": _classes(parts),
@@ -95,6 +112,7 @@ class TrainerCheckpoint:
                 f"Cannot load {path}: it was saved with other settings ({'; '.join(differences)}). "
                 "Build the trainer as it was built then, so that ε stays true."
             )
+        report = Report.from_dict(contents, path)
         if frozen is not None:
             frozen.put_back(path, contents.get("frozen", {}), contents)
         parameters = dict(run.model.named_parameters())
@@ -106,10 +124,14 @@ class TrainerCheckpoint:
                 for name, keep in contents["mask"].items()
             }
             whitener = Whitener.from_state(contents.get("whitening", {}), parameters)
-        counts = contents["ledger"].items()
-        run.ledger.merge({name: [run.mechanism.event(steps)] for name, steps in counts})
+            bound = contents["bound"] if run.mechanism.clipper.adaptation else None
+            mechanism = run.mechanism if bound is None else run.mechanism.bounded_by(bound)
+        step, counts = mechanism.event(1), contents["ledger"].items()
+        run.ledger.merge({name: [step._replace(steps=count)] for name, count in counts})
+        self._history.inherit(report)
+        run.mechanism = mechanism
         run.steps_taken, run.mask, run.whitener = contents["steps_taken"], mask, whitener
-        run.renew_key()
+        run.renew_key(self._history.seed)
 
 
 def _classes(parts: Mapping[str, Any]) -> dict[str, str]:
@@ -128,4 +150,7 @@ def _well_formed(contents: dict[str, Any]) -> bool:
         return False
     charged = contents["ledger"].values()
     counts = all(isinstance(steps, int) and steps >= 0 for steps in charged)
-    return counts and bool(0 <= contents["steps_taken"] <= sum(charged))
+    bands = contents["settings"].get("bands", 1)  # With several, the ledger counts their rounds.
+    return (
+        counts and isinstance(bands, int) and 0 <= contents["steps_taken"] <= bands * sum(charged)
+    )

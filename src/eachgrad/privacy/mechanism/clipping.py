@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -13,8 +13,25 @@ from eachgrad.gradients import PerSampleGradients
 from eachgrad.gradients.api import clipping_weights
 from eachgrad.privacy import arguments
 
-_KINDS = ("flat", "per_layer", "automatic")
+_KINDS = ("flat", "per_layer", "automatic", "adaptive")
 _STABILITY = 0.01  # γ of automatic clipping (Bu, Wang, Zha and Karypis, 2023).
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """Moves the bound towards a quantile of the norms (Andrew et al., 2021)."""
+
+    quantile: float = 0.5
+    rate: float = 0.2
+    deviation: float | None = None  # Of the count's noise. By default it follows the batch's size.
+    # Far beyond these, the squares of norms near the bound would leave float32's range.
+    least: float = 1e-10
+    most: float = 1e10
+
+    def next_bound(self, bound: float, unclipped: float) -> float:
+        """From the released share of records that were within ``bound``."""
+        change = min(-self.rate * (unclipped - self.quantile), math.log(self.most / bound) + 1)
+        return min(max(bound * math.exp(change), self.least), self.most)
 
 
 @dataclass(frozen=True)
@@ -24,13 +41,20 @@ class Clipper:
     kind: str
     bound: float
     layer_bounds: dict[str, float] | None = None
+    adaptation: Adaptation | None = None
 
     @classmethod
-    def create(cls, kind: str, max_norm: float | Mapping[str, float]) -> Self:
+    def create(
+        cls, kind: str, max_norm: float | Mapping[str, float], quantile: float = 0.5
+    ) -> Self:
         if kind not in _KINDS:
             raise InvalidArgument(f"clipping must be one of {_KINDS}, not {kind!r}.")
+        adaptation = Adaptation(arguments.probability("clip_quantile", quantile))
+        if kind != "adaptive" and adaptation != Adaptation():
+            raise InvalidArgument('clip_quantile needs clipping="adaptive". Pass both.')
         if not isinstance(max_norm, Mapping):
-            return cls(kind, arguments.positive("max_norm", max_norm))
+            bound = arguments.positive("max_norm", max_norm)
+            return cls(kind, bound, None, adaptation if kind == "adaptive" else None)
         if kind != "per_layer":
             raise InvalidArgument('A max_norm for each parameter needs clipping="per_layer".')
         bounds = {
@@ -44,7 +68,8 @@ class Clipper:
         if bound == self.bound:
             return self
         shares = {name: part / self.bound for name, part in (self.layer_bounds or {}).items()}
-        return self.create(self.kind, {name: bound * x for name, x in shares.items()} or bound)
+        scaled = self.create(self.kind, {name: bound * x for name, x in shares.items()} or bound)
+        return replace(scaled, adaptation=self.adaptation)
 
     def check_names(self, trained: Collection[str], known: Collection[str]) -> None:
         if self.layer_bounds is None:

@@ -28,6 +28,8 @@ class Purpose(IntEnum):
     CHECK = 3
     MODEL = 4  # In a seeded run, seeds for dropout.
     DATA = 5  # In a seeded run, seeds for the dataset's transforms.
+    GROUPS = 6
+    TALLY = 7
 
 
 class Stream:
@@ -105,7 +107,9 @@ class Key:
         self._secret = secret
 
     @classmethod
-    def create(cls, seed: int | None = None, source: Callable[[int], bytes] | None = None) -> Self:
+    def create(
+        cls, seed: int | str | None = None, source: Callable[[int], bytes] | None = None
+    ) -> Self:
         """Derive the secret from ``seed``, or take it from ``source`` or the operating system."""
         if seed is None:
             return cls((source or os.urandom)(KEY_BYTES))
