@@ -36,8 +36,13 @@ def _spread_like(x: Tensor, parameter: DTensor) -> Tensor:
     return spread.wrap(spread.own_part(x).to(parameter.device, copy=True))
 
 
+def _on_host(x: DTensor) -> Tensor:
+    """One at a time, since a device may not hold them all. A view would save its padding."""
+    return gathered(x).to("cpu", copy=True)
+
+
 def _gather_module(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
-    state.update(tree_map_only(DTensor, gathered, dict(state)))
+    state.update(tree_map_only(DTensor, _on_host, dict(state)))
 
 
 def _spread_module(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -47,7 +52,7 @@ def _spread_module(module: nn.Module, state: dict[str, Any], prefix: str, *_: An
 
 
 def _gather_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-    return state | {"state": tree_map_only(DTensor, gathered, state["state"])}
+    return state | {"state": tree_map_only(DTensor, _on_host, state["state"])}
 
 
 def _spread_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
@@ -39,13 +40,26 @@ class RankTeam(Team):
         self._wrappers = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
         self._is_wrapped = isinstance(model, DistributedDataParallel)
         super().__init__(model.module if isinstance(model, DistributedDataParallel) else model)
-        self._shards = _model_ranks(model)
+        self._shards = self._model_ranks()
         self._replicas = self._batch_ranks(distributed)
         self._axes = [ranks for ranks in (self._replicas, self._shards) if ranks is not None]
         self.is_first = all(ranks.rank == 0 for ranks in self._axes)
         self.replicas = 1 if self._replicas is None else self._replicas.size
         self.shares_batches = self._shards is not None
         self.topology = run_sharded if self.shares_batches else None
+
+    def _model_ranks(self) -> Ranks | None:
+        """The ranks that take every pass together."""
+        found = sharded_across(self.model)
+        meshes = {p.device_mesh for p in self.model.parameters() if isinstance(p, DTensor)}
+        is_flat = any(isinstance(m, FullyShardedDataParallel) for m in self.model.modules())
+        if is_flat or len(found) > 1 or not meshes <= {ranks.mesh for ranks in found}:
+            raise InvalidArgument(
+                "The model is sharded on several meshes, or by FullyShardedDataParallel or "
+                "DTensor's own tools, where the trainer cannot bound a record's gradient. Use "
+                "fully_shard or eachgrad.parallel.shard, on one mesh, and pass the root module."
+            )
+        return found[0] if found else None
 
     def _batch_ranks(self, distributed: Any) -> Ranks | None:
         """The ranks that split each batch, if there are several."""
@@ -99,7 +113,11 @@ class RankTeam(Team):
             )
         for module in (part for part in parts.values() if isinstance(part, nn.Module)):
             for tensor in (*module.parameters(), *module.buffers()):
-                self._replicas.copy_first(_local(tensor))
+                if (ranks := self._ranks_with_copies(tensor)) is not None:
+                    ranks.copy_first(_local(tensor))
+
+    def _ranks_with_copies(self, tensor: Tensor) -> Ranks | None:
+        return self._replicas
 
     def require_same(self, fact: object, complaint: str, axes: list[Ranks] | None = None) -> None:
         differs = False
@@ -249,17 +267,6 @@ def _without_messages(wrapper: DistributedDataParallel, *args: Any, **kwargs: An
     if wrapper.device_ids:  # It moves the inputs, and loops rely on that.
         args, kwargs = map_tensors(lambda x: x.to(wrapper.device), (args, kwargs))
     return wrapper.module(*args, **kwargs)
-
-
-def _model_ranks(model: nn.Module) -> Ranks | None:
-    found = sharded_across(model)
-    meshes = {p.device_mesh for p in model.parameters() if isinstance(p, DTensor)}
-    if len(found) > 1 or not meshes <= {ranks.mesh for ranks in found}:
-        raise InvalidArgument(
-            "The model is sharded on several meshes, or by FSDP or DTensor's own tools, where the "
-            "trainer cannot bound a record's gradient. Use eachgrad.parallel.shard, on one mesh."
-        )
-    return found[0] if found else None
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from eachgrad.errors import EachgradError
 from eachgrad.privacy.averages import PREFIX
+from eachgrad.privacy.checks.state import local_part
 from eachgrad.privacy.flow.shadows import is_followable
 
 _PREFIXES = {"model": "", "average": PREFIX}
@@ -25,11 +26,11 @@ class FrozenWeights:
         frozen = {
             key: value
             for key, value in model.state_dict(keep_vars=True).items()
-            if isinstance(value, nn.Parameter) and id(value) not in kept and _is_plain(value)
+            if isinstance(value, nn.Parameter) and id(value) not in kept and _has_values(value)
         }
         # A few frozen weights are often random features, which no one could bring back.
         saves_much = _size(set(frozen.values())) > max(_LEAST_BYTES, _size(trained))
-        self._at_first = {key: _fingerprint(x) for key, x in frozen.items()} if saves_much else {}
+        self._at_first = {key: _fingerprint(_whole(x)) for key, x in frozen.items() if saves_much}
 
     def leave_out(self, states: Mapping[str, Any]) -> LeftOut:
         """Delete them from the states of the model and of its average."""
@@ -59,6 +60,15 @@ class FrozenWeights:
 
 def _size(tensors: Collection[Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def _whole(tensor: Any) -> Any:
+    """A checkpoint holds a sharded weight whole. Every rank must ask."""
+    return tensor if tensor is local_part(tensor) else tensor.detach().full_tensor()
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return _is_plain(local_part(tensor))
 
 
 def _is_plain(value: object) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -12,9 +12,11 @@ from eachgrad.errors import InvalidArgument, SamplesInteract
 from eachgrad.gradients import PerSampleGradients
 from eachgrad.gradients.api import Topology, run_pass
 from eachgrad.privacy.batches import Records
+from eachgrad.privacy.checks.steadying import awakened
 from eachgrad.privacy.mechanism.keystream import Stream
 
 Tensors = dict[str, Tensor]
+Weights = Tensor | Mapping[str, Tensor]  # One for each record, or for each record and parameter.
 # From sums, parameters, a stream and masks, to gradients.
 AddNoise = Callable[[Tensors, Tensors, Stream, Tensors], Tensors]
 
@@ -76,6 +78,14 @@ class Team:
     ) -> PerSampleGradients:
         given = losses, self.leaves(parameters), self.topology
         return run_pass(*given, retain_graph=False, compact=compact).gradients()
+
+    def awakened(self, parameters: Mapping[str, Tensor]) -> AbstractContextManager[None]:
+        """Within the block, this process's passes meet no weight that silences a path."""
+        return awakened(parameters)
+
+    def last_sums(self, grads: PerSampleGradients, weights: Weights) -> Iterator[Tensors]:
+        """Weighted sums of this process's records, in pieces that fit. It uses up ``grads``."""
+        yield grads._last_sum(weights)
 
     def adding(self, grads: PerSampleGradients) -> PerSampleGradients:
         """The same, for clipping. Its last sum may go straight into the step's total."""
@@ -142,6 +152,9 @@ def join(model: nn.Module, distributed: Any) -> Team:
                 "torch.distributed.init_process_group() first, or pass distributed=False."
             )
         return Team(model)
-    from eachgrad.privacy.across_ranks import RankTeam  # DTensor takes a second to import.
+    # DTensor takes a second to import.
+    from eachgrad.parallel._fsdp.units import is_fully_sharded
+    from eachgrad.privacy.across_ranks import RankTeam
+    from eachgrad.privacy.fully_sharded import FullyShardedTeam
 
-    return RankTeam(model, distributed)
+    return (FullyShardedTeam if is_fully_sharded(model) else RankTeam)(model, distributed)

@@ -15,7 +15,6 @@ from eachgrad.privacy.checks.company import Comparison
 from eachgrad.privacy.checks.passes import FollowedPass, Program
 from eachgrad.privacy.checks.refusals import ThroughPython, is_verdict, sent_to_other_ranks
 from eachgrad.privacy.checks.state import attributes_restored
-from eachgrad.privacy.checks.steadying import awakened
 from eachgrad.privacy.checks.trials import GROUP, Trials
 from eachgrad.privacy.randomness import seeded
 from eachgrad.privacy.team import Team
@@ -111,7 +110,8 @@ class Policy:
         program: Program,
         parameters: Mapping[str, Tensor],
     ) -> bool:
-        tensors = chain(self._model.parameters(), self._model.buffers())
+        leaves = self._team.leaves(parameters).values()
+        tensors = chain(self._model.parameters(), self._model.buffers(), leaves)
         is_narrow = any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in tensors)
         trials = partial(Trials, real, self._model, parameters, self._records, self._team)
 
@@ -130,7 +130,7 @@ class Policy:
                 return compare(losses_of, False)
             return due.run(comparison)
 
-        with awakened(parameters), attributes_restored(self._model):
+        with self._team.awakened(parameters), attributes_restored(self._model):
             for losses_of in program.variants():
                 for widens in (True, False):
                     try:

@@ -34,7 +34,8 @@ class State:
 
     def apply(self) -> None:
         for module, attributes in self._attributes:  # Such as the length of a cache.
-            vars(module).update(attributes)
+            # A fully sharded model has other tables of parameters during a step.
+            vars(module).update(attributes, _parameters=module._parameters)
             for added in vars(module).keys() - attributes.keys():
                 del vars(module)[added]
         for table, key, tensor, values, exists in self.slots.values():

@@ -131,24 +131,27 @@ def _is_narrow(dtype: torch.dtype | None) -> bool:
     return dtype in (torch.bfloat16, torch.float16)
 
 
+def woken(weight: Tensor, generator: torch.Generator) -> Tensor | None:
+    """Ordinary values for a weight that silences a path for now: zero, faint or saturated."""
+    if not weight.numel():
+        return None
+    low, high = map(float, torch.aminmax(weight))
+    size = max(-low, high)
+    if size < _FAINT:
+        values = torch.randn(weight.shape, generator=generator, device="cpu")
+        scaled: Tensor = values * 0.5 * (len(weight) / weight.numel() if weight.ndim else 1) ** 0.5
+        return scaled
+    return weight / size if size > _SATURATING and weight.ndim < 2 else None
+
+
 @contextmanager
 def awakened(parameters: Mapping[str, Tensor]) -> Iterator[None]:
-    """Give ordinary values to weights that silence a path for now: zero, faint or saturated."""
-    tensors = [local_part(p).detach() for p in parameters.values() if local_part(p).numel()]
     generator, originals = torch.Generator().manual_seed(0), []
     try:
-        for tensor in tensors:
-            low, high = map(float, torch.aminmax(tensor))
-            size = max(-low, high)
-            if size < _FAINT or (size > _SATURATING and tensor.ndim < 2):
+        for tensor in (local_part(parameter).detach() for parameter in parameters.values()):
+            if (values := woken(tensor, generator)) is not None:
                 originals.append((tensor, tensor.clone()))
-                if size < _FAINT:
-                    values = torch.randn(tensor.shape, generator=generator, device="cpu")
-                    tensor.copy_(
-                        values * 0.5 * (len(tensor) / tensor.numel() if tensor.ndim else 1) ** 0.5
-                    )
-                else:
-                    tensor.div_(size)
+                tensor.copy_(values)
         yield
     finally:
         for tensor, original in reversed(originals):

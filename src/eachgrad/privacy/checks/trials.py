@@ -200,8 +200,11 @@ class Trials:
             if not (directed and norms.isfinite().all()):  # One record's would be lost among many.
                 return norms.tolist(), None
             weights = 1 / norms.clamp(min=100 * _NORM_FLOOR)
-            sums = grads._last_sum(weights)
-            sketches = [_sketch(self.team.whole(sums.pop(name))) for name in list(sums)]
+            sketches = [
+                _sketch(self.team.whole(sums.pop(name)))
+                for sums in self.team.last_sums(grads, weights)
+                for name in list(sums)
+            ]
             return norms.tolist(), torch.cat(sketches)
         return None, None
 
