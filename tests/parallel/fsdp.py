@@ -1,4 +1,4 @@
-"""A small language model, ways to call fully_shard on it, and its gradients one record at a time."""
+"""A small language model, ways to shard it with FSDP2, and each record's gradient alone."""
 
 import copy
 

@@ -19,6 +19,7 @@ import eachgrad as eg
 from benchmarks.ranks import Group
 from eachgrad.compat.opacus import PrivacyEngine
 from eachgrad.parallel._fsdp import exchange
+from eachgrad.privacy.mechanism.bands import strategy
 from tests.parallel.fsdp import (
     TOKENS,
     WAYS,
@@ -134,6 +135,7 @@ OPTIONS = {
     "automatic": {"clipping": "automatic", "batch_size": 1, "steps": 6},
     "people": {"user_ids": [0, 0, 0, 1, 2, 2, 3, 0, 4, 4, 0], "micro_batch": 3},
     "whiten": {"whiten": [TOKENS.flip(1)]},
+    "adaptive": {"clipping": "adaptive", "max_norm": BOUND, "bands": 2, "log": True},
 }
 
 
@@ -177,6 +179,21 @@ def check_noise(mesh):
 
 def test_noise_has_its_deviation_and_is_independent_between_shards(mesh):
     check_noise(mesh)
+
+
+@pytest.mark.ranks(3)
+def test_banded_noise_is_correlated_within_each_shard_alone(mesh):
+    """The last rank's shard of the second weight is empty."""
+    model = nn.Sequential(nn.Linear(200, 150, bias=False), nn.Linear(150, 2, bias=False))
+    options = {"noise_multiplier": 2.0, "batch_size": 4, "bands": 2, "log": True}
+    fully_shard(model, mesh=mesh)
+    trainer = trainer_for(model, torch.zeros(8, 200), losses=lambda m, x: m(x).sum(1), **options)
+    first, second = ((trainer.step(), 4 * released(model)[:30_000])[1] for _ in range(2))
+    now, before = strategy(2, 9).coefficients
+    fresh = torch.stack([now * first, now * second + before * first]).view(6, -1)
+    assert_close(fresh.std(1), torch.full((6,), 2 * 1.02).double(), rtol=0.03, atol=0)
+    assert (fresh.corrcoef() - torch.eye(6)).abs().max() < 0.05
+    assert_identical_on_every_rank(torch.tensor(list(trainer.last_entry.values())))
 
 
 class Alive:

@@ -170,3 +170,11 @@ def test_the_wrapper_works_as_before_once_the_hooks_are_gone(mesh):
     wrapper.zero_grad()
     wrapper(torch.full((1, 3), float(dist.get_rank())).double()).sum().backward()
     assert_identical_on_every_rank(wrapper.module[0].weight.grad)
+
+
+@pytest.mark.ranks(2)
+def test_the_bound_adapts_to_every_ranks_records(mesh):
+    _, model, optimizer, loader = private(clipping="adaptive", noise_multiplier=0.0)
+    epoch(model, optimizer, loader)
+    unclipped = (gradient_rows(small_case()).norm(dim=1) <= 1).double().mean()
+    assert optimizer.max_grad_norm == pytest.approx(float((-0.2 * (unclipped - 0.5)).exp()))

@@ -279,7 +279,8 @@ def test_calibration_counts_what_is_already_spent(accountant):
     ("options", "message"),
     [
         ({"poisson_sampling": False}, "poisson_sampling"),
-        ({"clipping": "adaptive"}, "clipping"),
+        ({"clipping": "automatic"}, "clipping"),
+        ({"normalize_clipping": True}, "normalize_clipping"),
         ({"clipping": "per_layer"}, "list of 4"),
         ({"grad_sample_mode": "no_op"}, "grad_sample_mode"),
         ({"target_unclipped_quantile": 0.5}, "target_unclipped_quantile"),

@@ -67,7 +67,7 @@ class AcrossRanks(Collective):
 
 
 def applied(function: type[AcrossRanks], *args: Any) -> Tensor:
-    result: Tensor = function.apply(*args)
+    result: Tensor = function.apply(*args)  # type: ignore[no-untyped-call]
     return result
 
 

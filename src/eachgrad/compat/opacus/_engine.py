@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from eachgrad.compat.opacus import _checkpoints
+from eachgrad.compat.opacus._clipping import ADAPTIVE, clipper_for
 from eachgrad.compat.opacus._module import GradSampleModule, PrivateModule
 from eachgrad.compat.opacus._optimizer import PrivateOptimizer
 from eachgrad.compat.opacus.accountants import IAccountant, create_accountant
@@ -21,12 +22,13 @@ from eachgrad.privacy import arguments, checkpoint, dependencies, optimizers
 from eachgrad.privacy.batches import Records, dataset_size
 from eachgrad.privacy.budget import warn_of_large_delta
 from eachgrad.privacy.loop.driver import Loop
-from eachgrad.privacy.mechanism import Clipper, GaussianNoise, Mechanism, PoissonSampler
+from eachgrad.privacy.mechanism import GaussianNoise, Mechanism, PoissonSampler
+from eachgrad.privacy.report import Report, versions
 from eachgrad.privacy.team import Team
 
 _CHOICES = {
     "loss_reduction": ("mean", "sum"),
-    "clipping": ("flat", "per_layer"),
+    "clipping": ("flat", "per_layer", "adaptive"),
     "grad_sample_mode": ("hooks", "functorch", "ew", "ghost"),
 }
 _TOLERANCES = ("epsilon_tolerance", "eps_error", "delta_error")  # Calibration is finer anyway.
@@ -57,7 +59,8 @@ class PrivacyEngine:
 
     def __init__(self, *, accountant: str = "prv", secure_mode: bool = False) -> None:
         dependencies.require()
-        self._has_run = False
+        self._plans: list[dict[str, Any]] = []  # What each make_private fixed for its whole run.
+        self._is_seeded = False
         self.accountant = create_accountant(accountant)
         self.secure_mode = secure_mode
 
@@ -73,7 +76,7 @@ class PrivacyEngine:
                 f"A {type(accountant).__qualname__} from {type(accountant).__module__} would not "
                 "be told of the steps. Take one from eachgrad.compat.opacus.accountants."
             )
-        if self._has_run:
+        if self._plans:
             raise InvalidArgument(
                 "make_private has tied the steps to the present accountant, so a new one would "
                 "miss them. Set it before make_private, or use accountant.load_state_dict."
@@ -97,19 +100,20 @@ class PrivacyEngine:
         grad_sample_mode: str = "hooks",
         wrap_model: bool = True,
         rand_on_empty: bool = False,
-        **unsupported: Any,
+        **adaptive: Any,
     ) -> tuple[Any, ...]:
         """Return the module, optimiser and loader to train with.
 
         Every ``grad_sample_mode`` gives the same updates; ``"ghost"`` also returns the criterion,
         before the loader. With ``wrap_model=False``, keep using your own module: the first result
-        is then an object whose ``cleanup()`` removes the hooks.
+        is then an object whose ``cleanup()`` removes the hooks. ``clipping="adaptive"`` takes the
+        keywords of Opacus's ``AdaClipDPOptimizer``.
         """
         _check_choices(
             loss_reduction=loss_reduction, clipping=clipping, grad_sample_mode=grad_sample_mode
         )
         arguments.instance("module", module, nn.Module)
-        _refuse(poisson_sampling, unsupported)
+        _refuse(poisson_sampling, [name for name in adaptive if name not in ADAPTIVE])
         if noise_generator is not None:
             arguments.instance("noise_generator", noise_generator, torch.Generator)
             if self.secure_mode:
@@ -124,7 +128,7 @@ class PrivacyEngine:
             optimizer = optimizer.original_optimizer
         optimizers.check_optimizer(optimizer)
         team, distributed = team_of(module), is_distributed(module)
-        clipper = _clipper(team.model, optimizer, clipping, max_grad_norm)
+        clipper = clipper_for(team.model, optimizer, clipping, max_grad_norm, adaptive)
         ModuleValidator.validate(module, strict=True)
         batches = batches_per_epoch(data_loader, distributed)
         size = dataset_size(data_loader.dataset)
@@ -134,7 +138,7 @@ class PrivacyEngine:
         mechanism = Mechanism(sampler, clipper, noise, divisor=size // batches if mean else 1)
         records = Records(data_loader.dataset, data_loader.collate_fn, views=1)
         team.start((mechanism, batch_dim), records, {"model": team.model})
-        if distributed and not self._has_run:
+        if distributed and not self._plans:
             self.accountant._rename(team.random_bytes(16).hex())
         ledger, seed = self.accountant._settled(), _seed(noise_generator, team)
         if isinstance(wrapper, GradSampleModule):
@@ -142,7 +146,10 @@ class PrivacyEngine:
         loop = Loop(
             mechanism, team, optimizer, records, ledger, seed, mean=mean, batch_dim=batch_dim
         )
-        self._has_run = True
+        plan = {"len(dataset)": size, "batch_size": size // batches}
+        began = {"clipping": clipping, "max_norm": clipper.bound} if clipper.adaptation else {}
+        self._plans.append(plan | began)
+        self._is_seeded |= seed is not None
         loader = PrivateLoader.from_data_loader(
             data_loader,
             distributed=distributed,
@@ -192,6 +199,22 @@ class PrivacyEngine:
     def get_epsilon(self, delta: float) -> float:
         """Return an upper bound on the ε spent so far."""
         return self.accountant.get_epsilon(delta)
+
+    def report(self, delta: float | None = None) -> Report:
+        """Return the privacy statement of the steps so far, to print or to save."""
+        ledger, plans = self.accountant._settled(), self._plans
+        caveats = {
+            "seed": self._is_seeded,
+            "unrecorded": ledger.steps > self.accountant._own_steps(),
+        }
+        return Report(
+            "records",
+            ledger.entries(),
+            delta=None if delta is None else arguments.probability("delta", delta),
+            settings=plans[0] if plans and plans.count(plans[0]) == len(plans) else {},
+            caveats=frozenset(name for name, holds in caveats.items() if holds),
+            versions=versions(),
+        )
 
     def is_compatible(
         self, *, module: nn.Module, optimizer: object = None, data_loader: object = None
@@ -266,7 +289,7 @@ def _check_choices(**given: str) -> None:
             raise InvalidArgument(f"eachgrad has no {name}={value!r}. Use one of {_CHOICES[name]}.")
 
 
-def _refuse(poisson_sampling: bool, unsupported: dict[str, Any]) -> None:
+def _refuse(poisson_sampling: bool, unsupported: list[str]) -> None:
     if unsupported:
         raise InvalidArgument(f"eachgrad cannot honour {', '.join(unsupported)}. Leave it out.")
     if not poisson_sampling:
@@ -274,23 +297,6 @@ def _refuse(poisson_sampling: bool, unsupported: dict[str, Any]) -> None:
             "With poisson_sampling=False the accountant's ε would not hold. Leave it out. Under "
             "Lightning, wrap the data module in DPLightningDataModule."
         )
-
-
-def _clipper(
-    module: nn.Module, optimizer: Optimizer, clipping: str, max_grad_norm: float | Sequence[float]
-) -> Clipper:
-    trained = optimizers.trained_parameters(module, optimizer)
-    if clipping == "flat":
-        return Clipper.create("flat", arguments.positive("max_grad_norm", max_grad_norm))
-    if not isinstance(max_grad_norm, Sequence) or len(max_grad_norm) != len(trained):
-        raise InvalidArgument(
-            f"Per-layer clipping needs a list of {len(trained)} bounds as max_grad_norm, one for "
-            "each trainable parameter, in the optimiser's order."
-        )
-    names = {id(parameter): name for name, parameter in trained.items()}
-    order = [names[id(p)] for p in optimizers.parameters_of(optimizer) if id(p) in names]
-    bounds = [arguments.positive("max_grad_norm", bound) for bound in max_grad_norm]
-    return Clipper.create("per_layer", dict(zip(order, bounds, strict=True)))
 
 
 def _ghost_criterion(

@@ -16,7 +16,7 @@ from eachgrad.privacy.loop.watch import unwatched
 from eachgrad.privacy.mechanism import GaussianNoise
 
 _SHARED = ("param_groups", "state", "defaults")
-_LEDGER = "eachgrad_ledger"
+_LEDGER, _BOUND = "eachgrad_ledger", "eachgrad_adapted_bound"
 
 
 class PrivateOptimizer(Optimizer):
@@ -36,6 +36,7 @@ class PrivateOptimizer(Optimizer):
         self.loss_reduction = loss_reduction
         self.noise_multiplier = loop.run.mechanism.noise.multiplier
         self.max_grad_norm = loop.run.mechanism.clipper.bound
+        self._adapts = loop.run.mechanism.clipper.adaptation is not None
         self._hook: Callable[[PrivateOptimizer], None] | None = None
         self._charge_what_was_loaded()
         loop.before_adding = self._renew_mechanism
@@ -58,6 +59,8 @@ class PrivateOptimizer(Optimizer):
         state = self.original_optimizer.state_dict()
         # In a group, where it outlasts being loaded into the optimiser before make_private.
         state["param_groups"][0][_LEDGER] = self.loop.run.ledger.entries()
+        if self._adapts:
+            state["param_groups"][0][_BOUND] = float(self.max_grad_norm)
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -65,7 +68,10 @@ class PrivateOptimizer(Optimizer):
         self._charge_what_was_loaded()
 
     def _charge_what_was_loaded(self) -> None:
-        self.loop.run.ledger.merge(self.original_optimizer.param_groups[0].pop(_LEDGER, {}))
+        group = self.original_optimizer.param_groups[0]
+        self.loop.run.ledger.merge(group.pop(_LEDGER, {}))
+        if (bound := group.pop(_BOUND, None)) is not None and self._adapts:
+            self.max_grad_norm = bound
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.original_optimizer.add_param_group(param_group)
@@ -103,6 +109,8 @@ class PrivateOptimizer(Optimizer):
             run.mechanism = replace(run.mechanism, divisor=divisor * run.team.replicas)
 
     def _update(self) -> None:
+        if self._adapts:
+            self.max_grad_norm = self.loop.run.mechanism.clipper.bound
         if self._hook is not None:
             self._hook(self)
         optimizers.step(self.original_optimizer)

@@ -209,8 +209,7 @@ def batches_per_epoch(loader: DataLoader[Any], distributed: bool) -> int:
     """One over the sample rate, as in Opacus."""
     arguments.instance("data_loader", loader, DataLoader)
     size = dataset_size(loader.dataset)
-    is_split = type(getattr(loader.batch_sampler, "sampler", None)) is DistributedSampler
-    if not distributed and (is_split or (isinstance(loader, DPDataLoader) and loader.distributed)):
+    if _is_split(loader) and not distributed:
         raise InvalidArgument(
             "data_loader is split among ranks, but each would train on all the records by itself. "
             "Wrap the module in DistributedDataParallel before make_private, and give "
@@ -224,11 +223,17 @@ def batches_per_epoch(loader: DataLoader[Any], distributed: bool) -> int:
     return len(loader)
 
 
+def _is_split(loader: DataLoader[Any]) -> bool:
+    if isinstance(loader, DPDataLoader):
+        return loader.distributed
+    return type(getattr(loader.batch_sampler, "sampler", None)) is DistributedSampler
+
+
 def _check_sampler(loader: DataLoader[Any], size: int) -> None:
     batcher = loader.batch_sampler
     if type(batcher) is BatchSampler:
         sampler = batcher.sampler
-        if type(sampler) is DistributedSampler:
+        if _is_split(loader):
             return
         shuffles = type(sampler) is RandomSampler and not sampler.replacement
         if (shuffles or type(sampler) is SequentialSampler) and len(sampler) == size:  # type: ignore[arg-type]

@@ -159,7 +159,7 @@ class Gathering:
         flags = torch.stack([*self._changes.values()]).tolist() if self._changes else []
         if any(flags):
             self._drop_all()
-            changed = list(self._changes)[flags.index(True)].parameter
+            changed: Tensor = list(self._changes)[flags.index(True)].parameter
             name = next(name for name, p in self._model.named_parameters() if p is changed)
             raise EachgradError(
                 f"The forward pass changes {name} in place. Under fully_shard that reaches only "
@@ -210,4 +210,4 @@ def _cast(value: Any, dtype: Any) -> Any:
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
-    return _apply_to_tensors(cast, value) if dtype else value  # type: ignore[no-untyped-call]
+    return _apply_to_tensors(cast, value) if dtype else value

@@ -46,9 +46,18 @@ class Window:
         single, batches = self.step.mechanism, len(self.draws)
         if batches == self.divisor == 1:
             return single
-        noise = replace(single.noise, multiplier=single.noise.multiplier * math.sqrt(batches))
-        parts = vars(single) | {"noise": noise, "divisor": single.divisor * self.divisor}
-        return _Several(**parts, single=single, batches=batches)
+        root, clipper = math.sqrt(batches), single.clipper
+        if clipper.adaptation is not None and single.tally.count is not None:
+            adaptation = replace(clipper.adaptation, deviation=single.tally.count * root)
+            clipper = replace(clipper, adaptation=adaptation)
+        return _Several(
+            replace(single.sampler, size=single.sampler.size * batches),  # For the count's divisor.
+            clipper,
+            replace(single.noise, multiplier=single.noise.multiplier * root),
+            single.divisor * self.divisor,
+            single=single,
+            batches=batches,
+        )
 
 
 class Rhythm:

@@ -195,7 +195,7 @@ class Recorder:
 
 
 def _refuse_outer_wrapper() -> None:
-    if DistributedDataParallel._get_active_ddp_module() is not None:  # type: ignore[no-untyped-call]
+    if DistributedDataParallel._get_active_ddp_module() is not None:
         raise InvalidArgument(
             "The model runs inside a DistributedDataParallel that make_private was not given, so "
             "each rank would spend the whole budget by itself. Wrap the model first, and pass the "

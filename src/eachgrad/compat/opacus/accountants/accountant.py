@@ -53,6 +53,11 @@ class IAccountant:
             self._shown[:] = self._as_shown
         return self._ledger
 
+    def _own_steps(self) -> int:
+        """Those that were not loaded from another run."""
+        ledger = self._settled()
+        return sum(steps for *_, steps in ledger.entries().get(ledger._own, []))
+
     def _rename(self, name: str) -> None:
         """Charge later steps under a name that all ranks share, so their checkpoints agree."""
         entries, self._ledger = self._settled().entries(), Ledger(name)
