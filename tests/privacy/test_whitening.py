@@ -96,6 +96,21 @@ def test_any_model_gets_the_clipped_sum_of_its_whitened_gradients(name, block, s
     assert_exact(CASES[name](), block, sparsity=sparsity)
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("user_ids", [None, [0, 1, 1, 2, 3]])
+@pytest.mark.parametrize("size", [3, 6])  # Fewer positions than filters, and more.
+def test_a_wide_convolution_is_whitened_over_its_whole_patch(groups, user_ids, size):
+    torch.manual_seed(0)
+    conv = nn.Conv2d(12, 14, (3, 5), (2, 1), (1, 2), (1, 2), groups, bias=False)
+    case = make_case(conv, torch.randn(5, 12, size, size + 3).double())
+    public, rows = public_like(case), oracle(case)["weight"].flatten(2)
+    patches = F.unfold(public[0], (3, 5), (1, 2), (1, 2), (2, 1)).mT.reshape(-1, rows.shape[2])
+    rows = (rows @ root_of(patches)).flatten(1)
+    rows = torch.stack([rows[0], rows[1:3].mean(0), *rows[3:]]) if user_ids else rows
+    trainer_for(case, whiten=public, user_ids=user_ids, batch_size=len(rows)).backward()
+    torch.testing.assert_close(conv.weight.grad.flatten(), clipped(rows, 1.0).mean(0))
+
+
 @pytest.mark.parametrize("name", RAGGED)
 def test_ragged_gradients_are_whitened(name):
     case, moments = RAGGED[name](), InputMoments(512)

@@ -16,7 +16,7 @@ from torch import Tensor
 from eachgrad.forms import moments
 from eachgrad.forms.base import Form, PerSampleMap
 from eachgrad.forms.dense import Dense
-from eachgrad.forms.moved import Moved, Piece, Reorder
+from eachgrad.forms.moved import Moved, Piece, Reorder, Reshape, move
 from eachgrad.forms.outer import Outer
 from eachgrad.forms.patches import Patches
 from eachgrad.forms.ragged import Ragged
@@ -43,9 +43,8 @@ class Axis(NamedTuple):
         """[blocks, lines, size], with one line for each place off the axis."""
         lines = values.reshape(-1, self.width, self.after).mT.reshape(-1, self.width)
         spare = -self.width % blocks
-        return (
-            (F.pad(lines, (0, spare)) if spare else lines).unflatten(1, (blocks, -1)).movedim(1, 0)
-        )
+        lines = F.pad(lines, (0, spare)) if spare else lines
+        return lines.reshape(len(lines), blocks, (self.width + spare) // blocks).movedim(1, 0)
 
     def multiplied(self, values: Tensor, matrix: Tensor) -> Tensor:
         """bfloat16 stays so. float16 could overflow, and is widened."""
@@ -54,7 +53,7 @@ class Axis(NamedTuple):
         if not values.numel():
             return values
         products = (self.in_blocks(values, len(matrix)) @ matrix).movedim(0, 1).flatten(1)
-        lines = products[:, : self.width].unflatten(0, (-1, self.after))
+        lines = products[:, : self.width].reshape(-1, self.after, self.width)
         return lines.mT.reshape(values.shape)
 
 
@@ -123,7 +122,27 @@ def _in_a_factor(form: Form, axis: Axis, matrix: Tensor) -> Form | None:
         if own == axis:
             changed = {field: in_factor.multiplied(getattr(form, field), matrix)}
             return replace(form, **changed)  # type: ignore[type-var]
+    if isinstance(form, Patches) and _is_patch(form, axis) and len(matrix) == 1:
+        return _in_the_patches(form, matrix[0])
     return None
+
+
+def _in_the_patches(form: Patches, matrix: Tensor) -> Form | None:
+    """With fewer positions than filters, the patches are less work than the gradients."""
+    geometry, (count, images, filters, *size) = form.geometry, form.grads.shape
+    if not 0 < images * prod(size) < filters // geometry.groups:
+        return None
+    # The matrix's rows are the filters of a convolution that gives the whitened patches.
+    rows = matrix.to(form.device, form.dtype).repeat(geometry.groups, 1).view(-1, *form.shape[1:])
+    settings = geometry.stride, geometry.padding, geometry.dilation, False, [0] * len(size)
+    x = form.images.flatten(0, 1).to(form.dtype)
+    patches = torch.convolution(x, rows, None, *settings, geometry.groups)
+
+    def by_position(values: Tensor) -> Tensor:
+        grouped = values.reshape(count, images, geometry.groups, -1, prod(size))
+        return grouped.permute(0, 2, 1, 4, 3).flatten(2, 3).squeeze(1)
+
+    return move(Outer(by_position(form.grads), by_position(patches), 0), Reshape(form.shape))
 
 
 def _factors(form: Form) -> dict[str, tuple[Axis, Axis]]:

@@ -50,6 +50,6 @@ class History:
         return f"{self._seed} after {steps}" if self._seed is not None and steps else self._seed
 
     def report(self, ledger: Ledger, settings: Mapping[str, Any]) -> Report:
-        runs = ledger.entries(), self.earlier.entries()
-        rest = dict(settings), frozenset(self.caveats), dict(versions())
-        return Report(self._unit, *runs, settings["delta"], *rest)
+        runs, previous = ledger.entries(), self.earlier.entries()
+        caveats, delta = frozenset(self.caveats), settings["delta"]
+        return Report(self._unit, runs, previous, delta, settings, caveats, dict(versions()))

@@ -182,9 +182,9 @@ class PrivateTrainer:
             whiten if whiten is None or isinstance(whiten, Whitening) else Whitening(whiten),
             self._log.is_on,
         )
-        self._public = mechanism.whitening and PublicBatches(
-            mechanism.whitening, batch_losses, team, dataset, budget.batch_size
-        )
+        self._public = None
+        if (whitening := mechanism.whitening) is not None:
+            self._public = PublicBatches(whitening, batch_losses, team, dataset, budget.batch_size)
         self._average = average_of(average, team.model, optimizer)
         parts = {
             "model": team.model,

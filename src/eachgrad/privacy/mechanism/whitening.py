@@ -1,6 +1,6 @@
 """Whitening before clipping. The matrices come from public batches, so ε is unchanged."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,10 +34,8 @@ class Whitening:
     block: int = 512
 
     def __post_init__(self) -> None:
-        if isinstance(self.batches, Iterator | str) or not isinstance(
-            self.batches,
-            Iterable | Callable,  # type: ignore[arg-type]
-        ):
+        is_readable = isinstance(self.batches, Iterable) or callable(self.batches)
+        if isinstance(self.batches, Iterator | str) or not is_readable:
             raise InvalidArgument(
                 "whiten must be a list or DataLoader of public batches, which can be read many "
                 f"times, or a function that returns one batch, not a {type(self.batches).__name__}."
