@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 import eachgrad as eg
 from eachgrad.forms import base
 from eachgrad.gradients.api import run_pass
-from eachgrad.gradients.whitening import InputMoments
+from eachgrad.gradients.whitening import InputMoments, Whitener
 from eachgrad.privacy import Whitening
+from eachgrad.privacy.mechanism import Clipper
 from tests.privacy.helpers import clipped, movement, small_case, state_of, trainer_for, weights
 from tests.privacy.people import Clinic
 from tests.zoo import CASES, RAGGED, oracle
@@ -190,6 +191,17 @@ def test_the_least_damping_keeps_a_record_within_the_bound(autocast, factor):
     assert (total(x) - total(x[:2])).norm() == pytest.approx(expected, abs=2e-6)
 
 
+def test_whitening_reads_no_value_and_so_never_waits_for_a_device():
+    model = nn.Sequential(nn.Conv1d(8, 40, 8), nn.Flatten(), nn.Linear(80, 50))
+    x, moments = torch.randn(3, 8, 9), InputMoments(64)
+    moments.add(run_pass(model(x).sum(1), model, retain_graph=False).gradients())
+    parameters = dict(model.to("meta").named_parameters())
+    grads = eg.per_sample(model(x.to("meta")).sum(1), model)
+    Whitener.from_state(moments.whitener(0.1).state(), parameters).apply(grads)
+    total, _ = Clipper("flat", torch.ones((), device="meta")).sum(grads)
+    assert [t.shape for t in total.values()] == [p.shape for p in parameters.values()]
+
+
 def test_the_matrices_follow_the_weights_and_not_the_records():
     def matrices(scale):
         case, calls = small_case(dropout=0.5), []
@@ -241,6 +253,8 @@ def test_private_records_are_refused_and_others_beside_them_are_not():
     x, y = *case.inputs, case.targets
     everything, private = TensorDataset(x, y), TensorDataset(x[:12], y[:12])
 
+    items = list(private)
+
     def step(dataset, whiten):
         trainer_for(case, still(case), dataset, batch_size=4, whiten=whiten).step()
 
@@ -249,12 +263,16 @@ def test_private_records_are_refused_and_others_beside_them_are_not():
         (private, DataLoader(Subset(private, [3]))),
         (private, DataLoader(everything)),
         (private, [(x[11:], y[11:])]),
+        (Subset(everything, [15, 0, 9, 3]), (x[9:10], y[12:13])),
+        (items, DataLoader(items[5:])),
         (private, lambda: (x[:4], y[12:16])),
         (Subset(everything, range(12)), DataLoader(Subset(everything, range(11, 20)))),
     ]:
         with pytest.raises(eg.InvalidArgument, match="private records"):
             step(dataset, whiten)
     step(private, (x[12:], y[12:]))
+    step(Subset(everything, [15, 0, 9, 3]), (x[10:15], y[10:15]))
+    step(items[:5], DataLoader(items[5:]))
     step(Subset(everything, range(12)), DataLoader(Subset(everything, range(12, 20)), 4))
 
 

@@ -108,11 +108,16 @@ def _shares_records(public: Any, private: Any) -> bool:
     (public, chosen), (private, kept) = _root(public), _root(private)
     if public is private:
         return chosen is None or kept is None or not set(chosen).isdisjoint(kept)
-    if kept is not None or chosen is not None or not isinstance(private, Tensor | TensorDataset):
+    if chosen is not None:
         return False
+    if isinstance(public, list) and isinstance(private, list):
+        items = private if kept is None else [private[n] for n in kept]
+        return not set(map(id, public)).isdisjoint(map(id, items))
     is_walked = isinstance(public, TensorDataset) or not isinstance(public, Dataset)
-    pairs = product(_addresses(public) if is_walked else [], _addresses(private))
-    return any(one.start < other.stop and other.start < one.stop for one, other in pairs)
+    if not (is_walked and isinstance(private, Tensor | TensorDataset)):
+        return False
+    shared = (_rows_under(*pair) for pair in product(_unbroken(public), _unbroken(private)))
+    return any(rows and (kept is None or any(n in rows for n in kept)) for rows in shared)
 
 
 def _root(source: Any) -> tuple[Any, list[int] | None]:
@@ -125,10 +130,15 @@ def _root(source: Any) -> tuple[Any, list[int] | None]:
     return root, [int(n) if items is None else items[n] for n in source.indices]
 
 
-def _addresses(value: Any) -> list[range]:
-    """Of the tensors that fill a run of memory. Others, as ``x[::2]``, may lie between records."""
+def _unbroken(value: Any) -> list[Tensor]:
+    """The tensors that fill a run of memory. Others, as ``x[::2]``, may lie between records."""
     return [
-        range(x.data_ptr(), x.data_ptr() + x.nbytes)
+        x
         for x in filter(is_followable, tensors_in(value))
         if x.data_ptr() and x.permute(sorted(range(x.dim()), key=x.stride)[::-1]).is_contiguous()
     ]
+
+
+def _rows_under(tensor: Tensor, column: Tensor) -> range:
+    start, row = tensor.data_ptr() - column.data_ptr(), max(column.nbytes // len(column), 1)
+    return range(max(start // row, 0), min(-(-(start + tensor.nbytes) // row), len(column)))

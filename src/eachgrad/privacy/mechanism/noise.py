@@ -35,7 +35,7 @@ class PastNoise:
     def __init__(self, coefficients: Sequence[float]) -> None:
         self.step = 0
         self._first = coefficients[0]
-        self._oldest_first = torch.tensor(coefficients[:0:-1], dtype=torch.float64)
+        self._oldest_first = torch.tensor(coefficients[:0:-1], dtype=torch.float64, device="cpu")
         self._held: dict[str, tuple[int, Tensor]] = {}  # Row k is from a step of k mod the rows.
 
     def add(self, totals: Mapping[str, Tensor], stream: Stream, deviation: float) -> None:
