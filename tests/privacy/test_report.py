@@ -92,6 +92,8 @@ def test_released_formats_give_what_they_recorded():
     assert report.epsilon(1e-5) == composed((1.0, 1 / 3, 4))
     assert "does not say whether a seed" in words(report)
     assert "Established" not in words(report)
+    report = Report.load(FIXTURES / "report-v1.json")
+    assert report.epsilon() == composed((2.0, 0.25, 3), (2.0, 0.5, 2))
     saved = torch.load(FIXTURES / "engine-v1.pt")["privacy_accountant_state_dict"]["history"]
     report = Report.load(FIXTURES / "engine-v1.pt")
     assert report.epsilon(1e-5) == composed(*saved)
@@ -106,6 +108,7 @@ def test_released_formats_give_what_they_recorded():
         ({"runs": [1]}, "damaged"),
         ({"unit": "cats"}, "not known"),
         ({"settings": {"len(dataset)": "many"}}, "damaged"),
+        ({"version": "1"}, "version must be an integer"),
         ({"version": 2}, "Upgrade"),
         ({"format": None}, "not saved by"),
     ],

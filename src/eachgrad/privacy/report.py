@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
 
-from eachgrad.errors import EachgradError
+from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.files import replacing
 from eachgrad.privacy import arguments, checkpoint, statement
 from eachgrad.privacy.ledger import Ledger
@@ -111,8 +111,10 @@ class Report:
         """From ``to_dict``, or from a checkpoint's contents. ``source`` is for error messages."""
         try:
             fields = _fields(contents, str(source))
+            if isinstance(fields, dict) and fields.get("format") == _FORMAT:
+                arguments.count("version", fields["version"])
             checkpoint.check_format(str(source), fields, _FORMAT, _VERSION)
-        except (AttributeError, KeyError, TypeError, ZeroDivisionError) as error:
+        except (AttributeError, KeyError, TypeError, ZeroDivisionError, InvalidArgument) as error:
             raise _damaged(source, error) from None
         try:
             return cls._checked(fields)
@@ -156,25 +158,21 @@ def _fields(contents: Any, source: str) -> Any:
     """Files from before reports were saved give what they have."""
     header = contents.get("eachgrad", contents) if isinstance(contents, dict) else {}
     kind = header.get("format")
-    if kind == _TRAINER and "report" in header:
-        return header["report"]
+    if kind == _TRAINER:
+        checkpoint.check_format(source, header, _TRAINER, 2)
+        if header["version"] > 1:
+            return header["report"]
     bare = Report("records", {}, caveats=frozenset({"unrecorded"})).to_dict()
     if kind == _DROP_IN:
         checkpoint.check_format(source, header, _DROP_IN, 1)
-        return bare | {"runs": contents["privacy_accountant_state_dict"]["runs"]}
+        runs = contents["privacy_accountant_state_dict"]["runs"]
+        return header.get("report") or bare | {"runs": runs}
     if kind != _TRAINER:
         return contents
-    checkpoint.check_format(source, header, _TRAINER, 2)
     settings = header["settings"]
-    size = next((key for key in SIZES if key in settings), "len(dataset)")
-    step = settings["noise_multiplier"], settings["batch_size"] / settings[size]
+    step = settings["noise_multiplier"], settings["batch_size"] / settings["len(dataset)"]
     runs = {name: [(*step, count)] for name, count in header["ledger"].items()}
-    return bare | {
-        "unit": SIZES[size],
-        "runs": runs,
-        "delta": settings["delta"],
-        "settings": settings,
-    }
+    return bare | {"runs": runs, "delta": settings["delta"], "settings": settings}
 
 
 @cache

@@ -71,7 +71,7 @@ def sections(
         "Checks": [] if "unrecorded" in caveats else [text.format(one=one) for text in _CHECKS],
         "Conditions": warnings,
         "Not covered": [text.format(unit=unit) for text in _NOT_COVERED],
-        "Versions": [", ".join(f"{name} {number}" for name, number in versions.items())],
+        "Versions": [", ".join(f"{name} {number}" for name, number in sorted(versions.items()))],
     }
     return {title: list(filter(None, lines)) or ["Not recorded."] for title, lines in found.items()}
 
