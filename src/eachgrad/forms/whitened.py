@@ -137,6 +137,8 @@ def _in_the_patches(form: Patches, matrix: Tensor) -> Form | None:
     settings = geometry.stride, geometry.padding, geometry.dilation, False, [0] * len(size)
     x = form.images.flatten(0, 1).to(form.dtype)
     patches = torch.convolution(x, rows, None, *settings, geometry.groups)
+    for dim, length in enumerate(size, 2):  # The images may be larger than the positions need.
+        patches = patches.narrow(dim, 0, length)
 
     def by_position(values: Tensor) -> Tensor:
         grouped = values.reshape(count, images, geometry.groups, -1, prod(size))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -167,11 +167,16 @@ class Budget:
         return composed_epsilon([self.phase], self.delta)
 
 
-def bands_that_fit(parameters: Iterable[Tensor], asked: object) -> int:
+def bands_that_fit(parameters: Iterable[Tensor], asked: object, are_sharded: bool) -> int:
     """How many "auto" may take: their past noise gets a quarter of a device. More may be asked."""
     each: Counter[torch.device] = Counter()
     for parameter in parameters:
-        each[parameter.device] += parameter.numel() * wide_dtype(parameter.dtype).itemsize
+        size = parameter.numel() * wide_dtype(parameter.dtype).itemsize
+        for dim, placement in enumerate(
+            getattr(parameter, "placements", ()) if are_sharded else ()
+        ):
+            size //= 1 if placement.is_replicate() else cast(Any, parameter).device_mesh.size(dim)
+        each[parameter.device] += size
     copies = min(capacity(device) / max(size, 1) for device, size in each.items())
     if isinstance(asked, int) and asked - 1 > copies:
         raise InvalidArgument(

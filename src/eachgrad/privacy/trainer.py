@@ -168,7 +168,7 @@ class PrivateTrainer:
             epsilon=epsilon,
             noise_multiplier=noise_multiplier,
             bands=bands,
-            most_bands=bands_that_fit(trained.values(), bands),
+            most_bands=bands_that_fit(trained.values(), bands, team.shards_gradients),
             previous=history.earlier.history,
         )
         if mask_every is None:

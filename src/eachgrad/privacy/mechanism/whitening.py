@@ -21,7 +21,7 @@ class Whitening:
     Args:
         batches: Batches as ``batch_losses`` takes them, in a list or a ``DataLoader``; or a
             function that returns one batch; or one batch, if it is a tensor, a tuple or a dict.
-            **They must not come from the private records.** Their labels have no effect.
+            **They must not come from the private records.** Any valid labels will do.
         damping: The larger it is, the milder the whitening.
         every: Steps between measurements of A.
         block: A wider A is cut into diagonal blocks of at most this size, which bounds the cost. A
