@@ -1,4 +1,4 @@
-"""The two facts that ε rests on: the sum's sensitivity, and the noise that covers it."""
+"""The sum's sensitivity, which ε rests on. test_auditing.py tests the noise that covers it."""
 
 import math
 
@@ -6,14 +6,10 @@ import pytest
 import torch
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
-from scipy.stats import beta
 from torch.utils.data import TensorDataset
 
-from eachgrad.kernels.cpu import noise
-from tests.privacy.helpers import linear_trainer, trainer_for
+from tests.privacy.helpers import trainer_for
 from tests.zoo import CASES, N
-
-DELTA = 1e-5
 
 
 def noiseless_sum(case, records, **options):
@@ -55,46 +51,3 @@ def assert_bounded(case, dtype, factor, removed, bound, sparsity, clipping):
     the_rest = noiseless_sum(case, [n for n in range(N) if n != removed], **options)
     assert the_rest.norm() > 0
     assert (everyone - the_rest).norm() <= bound * (1 + (1e-4 if dtype == torch.float32 else 1e-9))
-
-
-def audit():
-    """Return a 99% lower bound on ε, from the released gradients alone, and the reported ε.
-
-    Each canary is a record whose gradient, far above the bound, lies along a coordinate of its own.
-    As many other coordinates have no canary. A guess that a coordinate has one is then a test
-    between neighbouring datasets, and (ε, δ) limits its true positives by its false ones.
-    """
-    canaries, steps, scores = 1000, 4, []
-    gradients = 100 * torch.eye(canaries, 2 * canaries)
-    for run in range(6):
-        options = {
-            "batch_size": canaries // 2,
-            "steps": steps,
-            "noise_multiplier": 3.0,
-            "delta": DELTA,
-        }
-        trainer, released_sum = linear_trainer(gradients, seed=run, **options)
-        scores.append(sum(released_sum() for _ in range(steps)).view(2, canaries))
-    present, absent = torch.cat(scores, 1)
-    threshold = 2 * absent[::10].std()  # The tenth that sets it takes no part in the count.
-    absent = absent[torch.arange(len(absent)) % 10 != 0]
-    hits, alarms = int((present > threshold).sum()), int((absent > threshold).sum())
-    true_rate = beta.ppf(0.005, hits, len(present) - hits + 1)
-    false_rate = beta.ppf(0.995, alarms + 1, len(absent) - alarms)
-    return math.log((true_rate - DELTA) / false_rate), trainer.epsilon()
-
-
-def test_an_audit_stays_under_the_reported_epsilon():
-    found, reported = audit()
-    assert 0 < found < reported
-
-
-def test_the_audit_catches_a_quarter_of_the_noise(monkeypatch):
-    add_gaussian = noise.add_gaussian
-    monkeypatch.setattr(
-        noise,
-        "add_gaussian",
-        lambda values, words, deviation, *rest: add_gaussian(values, words, deviation / 4, *rest),
-    )
-    found, reported = audit()
-    assert found > reported
