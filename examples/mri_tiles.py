@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 TILE = 32
+WAVES = 4  # The bias field has up to one and a half periods along each axis.
 MOST_LABELS = 32  # A mask with more distinct values is a probability map.
 
 
@@ -86,6 +87,25 @@ def load(image_path: Path, mask_path: Path) -> Slices:
 
     slices = Slices(as_slices(image, -1), as_slices(mask, 0))
     return slices[slices.images.amax((1, 2, 3)) > -1]
+
+
+def simulate_scan(slices: Slices, bias: float = 0.3, noise: float = 0.06) -> Slices:
+    """Add two faults of a real scan, which the template has averaged away. They never vary.
+
+    A smooth field scales the intensities by 1 ± ``bias`` at its extremes in the head. The noise is
+    Rician, with a deviation of ``noise`` times the brightest tissue. The background stays blank.
+    """
+    generator = torch.Generator().manual_seed(0)
+    signal = (slices.images[:, 0] + 1) / 2
+    field = torch.randn(WAVES, WAVES, WAVES, generator=generator)
+    for size in signal.shape:  # A sum of the slowest cosines along each axis.
+        waves = torch.outer(torch.arange(WAVES), torch.linspace(0, torch.pi, size)).cos()
+        field = torch.tensordot(field, waves, dims=([0], [0]))
+    least, most = field[signal > 0].aminmax()
+    gain = 1 - bias + 2 * bias * (field - least) / (most - least)
+    real, imaginary = noise * torch.randn(2, *signal.shape, generator=generator)
+    scan = torch.hypot(gain * signal + real, imaginary) * (signal > 0)
+    return Slices(2 * scan[:, None] - 1, slices.masks)
 
 
 def split(slices: Slices) -> tuple[Slices, Slices]:

@@ -1,10 +1,12 @@
 """Train a GroupNorm UNet to segment MRI, with DP-SGD and random sparsification.
 
-By default it finds the white matter in the MRI template that ships with nilearn.
+By default it finds the white matter in the MRI template that ships with nilearn, under a simulated
+bias field and noise.
 """
 
 import argparse
 import copy
+import itertools
 import math
 import statistics
 import time
@@ -14,6 +16,7 @@ import mri_tiles
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
+from mri_baseline import dice, segment_by_intensity
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
@@ -84,20 +87,15 @@ def private_trainer(
 
 @torch.no_grad()
 def segment(model: nn.Module, images: Tensor) -> Tensor:
-    logits = torch.cat([model(tiles) for tiles in mri_tiles.cut(images).split(BATCH_SIZE)])
-    return mri_tiles.join(logits, images.shape) > 0
-
-
-def segment_by_intensity(train: mri_tiles.Slices, images: Tensor, bins: int = 256) -> Tensor:
-    """The baseline, which is not private: each intensity gets its commoner label in training."""
-    edges = torch.linspace(-1, float(train.images.max()), bins - 1)
-    votes = torch.bucketize(train.images, edges).flatten()
-    balance = votes.bincount(2 * train.masks.flatten().double() - 1, minlength=bins)
-    return (balance > 0)[torch.bucketize(images, edges)]
-
-
-def dice(predicted: Tensor, truth: Tensor) -> float:
-    return float(2 * (predicted * truth).sum() / (predicted.sum() + truth.sum()))
+    """Add up the logits of four grids of tiles, so that no voxel is seen only at a tile's edge."""
+    total, (height, width) = torch.zeros_like(images), images.shape[2:]
+    for top, left in itertools.product((0, mri_tiles.TILE // 2), repeat=2):
+        padded = F.pad(images, (left, left, top, top), value=-1)
+        tiles = mri_tiles.cut(padded)
+        logits, has_head = torch.zeros_like(tiles), tiles.amax((1, 2, 3)) > -1
+        logits[has_head] = torch.cat([model(part) for part in tiles[has_head].split(BATCH_SIZE)])
+        total += mri_tiles.join(logits, padded.shape)[..., top : top + height, left : left + width]
+    return total > 0
 
 
 def time_over_plain_step(model: nn.Module, rounds: int) -> float:
@@ -121,12 +119,12 @@ def time_over_plain_step(model: nn.Module, rounds: int) -> float:
     return statistics.median(ratios[1:])  # The first step includes the independence check.
 
 
-def save_picture(test: mri_tiles.Slices, predicted: Tensor, title: str, path: Path) -> None:
+def save_picture(test: mri_tiles.Slices, predictions: dict[str, Tensor], path: Path) -> None:
     """Show the held-out slice with the most foreground."""
     index = int(test.masks.sum((1, 2, 3)).argmax())
-    figure = Figure(figsize=(9, 3.7), layout="constrained")
-    panels = {"Held-out slice": test.images, "Truth": test.masks, title: predicted}
-    for axes, (name, slices) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+    figure = Figure(figsize=(11, 3.5), layout="constrained")
+    panels = {"Held-out slice": test.images, "Truth": test.masks, **predictions}
+    for axes, (name, slices) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         axes.imshow(slices[index, 0].float().numpy(), cmap="gray", origin="lower")
         axes.set_title(name)
         axes.set_axis_off()
@@ -139,7 +137,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--image", type=Path, help="a NIfTI volume of your own")
     parser.add_argument("--mask", type=Path, help="its labels or probability map, on the same grid")
     parser.add_argument("--epsilon", type=float, default=8.0, help="default: %(default)s")
-    parser.add_argument("--epochs", type=int, default=15, help="default: %(default)s")
+    parser.add_argument("--epochs", type=int, default=12, help="default: %(default)s")
     parser.add_argument("--seed", type=int, help="repeat a run; ε needs the seed to stay secret")
     parser.add_argument("--output", type=Path, default="outputs", help="default: %(default)s/")
     arguments = parser.parse_args()
@@ -153,10 +151,13 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     image = arguments.image or mri_tiles.template("t1")
-    train, test = mri_tiles.split(mri_tiles.load(image, arguments.mask or mri_tiles.template("wm")))
+    slices, name = mri_tiles.load(image, arguments.mask or mri_tiles.template("wm")), image.name
+    if arguments.image is None:
+        slices, name = mri_tiles.simulate_scan(slices), "ICBM152, with simulated bias and noise"
+    train, test = mri_tiles.split(slices)
     arguments.output.mkdir(parents=True, exist_ok=True)
     dataset = TensorDataset(*train.tiles())
-    print(f"{image.name}: {len(dataset)} training tiles, {len(test.images)} held-out slices\n")
+    print(f"{name}: {len(dataset)} training tiles, {len(test.images)} held-out slices\n")
 
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)  # For the initial weights.
@@ -172,27 +173,26 @@ def main() -> None:
     trainer.fit()
     seconds = time.perf_counter() - start
 
-    predicted = segment(model, test.images)
+    predicted, baseline = segment(model, test.images), segment_by_intensity(train, test.images)
     picture = arguments.output / "private_unet.png"
-    save_picture(test, predicted, f"Private UNet, ε = {trainer.epsilon():.3g}", picture)
-    baseline = dice(segment_by_intensity(train, test.images), test.masks)
+    title = f"Private UNet, ε = {trainer.epsilon():.3g}"
+    save_picture(test, {"Intensity, not private": baseline, title: predicted}, picture)
     ratio = time_over_plain_step(model, rounds=min(15, trainer.steps))
-    score, side = dice(predicted, test.masks), mri_tiles.TILE
+    tiles, side = mri_tiles.cut(test.images), mri_tiles.TILE
+    example = tiles[len(tiles) // 2][None]
+    print(f"\n{eg.export.to_onnx(model, example, arguments.output / 'private_unet.onnx')}\n")
+    score, to_beat = dice(predicted, test.masks), dice(baseline, test.masks)
     print(
-        f"\nHeld-out Dice   {score:.3f} (intensity alone, not private: {baseline:.3f})",
-        f"Privacy         ε = {trainer.epsilon():.3f} at δ = {trainer.delta:g}",
-        f"One record      a {side}×{side} tile of one slice, not a person",
-        "Not protected   the intensity range, the number of tiles and the held-out slices",
-        f"Training        {seconds:.0f} s, {trainer.steps} steps, noise {trainer.noise_multiplier}",
+        f"Held-out Dice   {score:.3f} (intensity alone, not private: {to_beat:.3f})",
+        f"Training        {seconds:.0f} s, {trainer.steps} steps",
         f"Private step    {ratio:.2f} times a plain PyTorch step",
         f"Picture         {picture}",
+        f"One record      a {side}×{side} tile of one slice, not a person",
+        "Not protected   the intensity range, the number of tiles and the held-out slices",
         sep="\n",
         end="\n\n",
-        flush=True,
     )
-    tiles = mri_tiles.cut(test.images)
-    example = tiles[len(tiles) // 2][None]
-    print(eg.export.to_onnx(model, example, arguments.output / "private_unet.onnx"))
+    print(trainer.report())
 
 
 if __name__ == "__main__":

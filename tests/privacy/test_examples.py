@@ -57,7 +57,9 @@ def test_the_demo_on_a_volume_given_by_flags(run_example, tmp_path):
     assert len(re.findall(r"weight .* tuned ", out)) == 10  # Every 3×3 convolution.
     assert "16 training tiles, 2 held-out slices" in out
     assert float(re.search(r"not private: ([\d.]+)", out)[1]) > 0.99
-    assert 7.9 < float(re.search(r"ε = ([\d.]+)", out)[1]) <= 8
+    assert "simulated" not in out
+    assert out.index("Held-out Dice") < out.index("Privacy statement")
+    assert 7.9 < float(re.search(r"epsilon = ([\d.]+)", out)[1]) <= 8
     assert (tmp_path / "outputs" / "private_unet.png").read_bytes().startswith(b"\x89PNG")
     assert "10 x group_norm -> GroupNormalization" in out
     assert (tmp_path / "outputs" / "private_unet.onnx").exists()
@@ -100,3 +102,30 @@ def test_held_out_slices_are_never_next_to_training_ones():
     assert (train.images.view(-1, 1) - test.images.view(1, -1)).abs().min() > 3
     slices = torch.randn(3, 1, 64, 96)
     assert torch.equal(tiles.join(tiles.cut(slices), slices.shape), slices)
+
+
+def test_a_simulated_scan_has_the_stated_bias_and_noise():
+    tiles = import_module("mri_tiles")
+    even = torch.nn.functional.pad(torch.ones(20, 1, 60, 60), (2, 2, 2, 2), value=-1)
+    slices, head = tiles.Slices(even, (even > 0).float()), even > 0
+    biased, scan = tiles.simulate_scan(slices, noise=0), tiles.simulate_scan(slices)
+    gain = (biased.images[head] + 1) / 2
+    assert (gain.min(), gain.max()) == pytest.approx((0.7, 1.3), abs=1e-5)
+    assert ((scan.images - biased.images)[head] / 2).std() == pytest.approx(0.06, rel=0.02)
+    assert (scan.images[~head] == -1).all()
+    assert torch.equal(scan.masks, slices.masks)
+
+
+def test_the_baseline_undoes_bias_and_noise():
+    tiles, baseline = import_module("mri_tiles"), import_module("mri_baseline")
+    masks = (torch.arange(96) // 8 % 2).float().expand(12, 1, 96, 96)
+    scan = tiles.simulate_scan(tiles.Slices(0.5 + masks / 2, masks), bias=0.4, noise=0.1)
+    unfiltered = baseline.by_vote(scan.images + 1, masks, scan.images + 1)
+    assert baseline.dice(unfiltered, masks) < 0.85
+    assert baseline.dice(baseline.segment_by_intensity(scan, scan.images), masks) > 0.95
+
+
+def test_the_shifted_grids_of_tiles_line_up():
+    images = torch.rand(2, 1, 64, 96) * 2 - 1
+    images[0, :, :48] = -1
+    assert torch.equal(import_module("private_unet").segment(lambda x: x, images), images > 0)
