@@ -37,6 +37,7 @@ bench: $(VENV)/dev
 
 gpu: $(VENV)/dev
 	PYTHON=$(BIN)/python .ci/gpu
+	$(BIN)/python -m benchmarks.gpu --compiled --seconds 600
 
 TORCH ?= 2.16.0
 test-torch:

@@ -22,11 +22,11 @@ from benchmarks.timing import Ratio, interleaved
 from benchmarks.workloads import Workload
 
 HAS_GPU = torch.cuda.is_available()
-CONTENDERS = {
-    name: steps.PRIVATE[name]
-    for name in ("eachgrad", "Opacus, hooks", "Opacus, ghost", "vmap(grad)")
-}
+PEERS = ("Opacus, hooks", "Opacus, ghost", "vmap(grad)")
+EAGER = {name: steps.PRIVATE[name] for name in ("eachgrad", *PEERS)}
+COMPILED = {"eachgrad, compiled": steps.compiled_trainer, "plain, compiled": steps.plain_compiled}
 MEMORY_TARGET = 1.3
+OVER_PLAIN_EAGER, OVER_PLAIN_COMPILED = 0.85, 1.1  # The compiled step's targets.
 # eachgrad compares records at steps 1, 2, 4, 8, 16 and so on, and none of those is to be timed.
 WARM_UP, ROUNDS, IN_A_ROW = (8, 3, 2) if HAS_GPU else (4, 2, 1)
 
@@ -55,11 +55,13 @@ def measure(
     name: str, work: Workload, plain: steps.Step, wants_profile: bool
 ) -> tuple[Ratio, float]:
     """Each contender takes turns with the plain step alone, or they would not all fit."""
-    step = steps.built(CONTENDERS[name], work)
-    finished(step, WARM_UP if name == "eachgrad" else 1)()
+    step = steps.built((EAGER | COMPILED)[name], work)
+    finished(step, 1 if name in PEERS else WARM_UP)()
+    if name == "eachgrad, compiled" and not steps.share_compiled(step):
+        raise RuntimeError("The step was not compiled. The log says why.")
     memory = peak(step) / peak(plain)
     ratio = interleaved({"plain": finished(plain), name: finished(step)}, ROUNDS, warmups=0)[name]
-    if wants_profile and name == "eachgrad":
+    if wants_profile and name.startswith("eachgrad"):
         step()  # This one compares records.
         activity = ProfilerActivity.CUDA if HAS_GPU else ProfilerActivity.CPU
         with profile(activities=[activity]) as profiler:
@@ -79,31 +81,34 @@ def disagreement(work: Workload) -> float:
     return float((ours - alone).norm() / alone.norm())
 
 
-def row(name: str, wants_profile: bool) -> list[str]:
+def row(name: str, compiles: bool, wants_profile: bool) -> list[str]:
     work = build(name, "cuda" if HAS_GPU else "cpu", small=not HAS_GPU)
     plain = steps.built(steps.plain, work)
     finished(plain)()
     results, cells = {}, []
-    for contender in CONTENDERS:
+    for contender in COMPILED if compiles else EAGER:
         try:
             results[contender] = ratio, memory = measure(contender, work, plain, wants_profile)
             cells.append(f"{ratio}; {memory:.2f}")
         except Exception as error:
-            if contender == "eachgrad":
+            if contender.startswith("eachgrad"):
                 raise
             is_full = isinstance(error, torch.OutOfMemoryError)
             cells.append("out of memory" if is_full else f"fails: {type(error).__name__}")
         gc.collect()
         torch.cuda.empty_cache()
-    (ratio, memory), target = results.pop("eachgrad"), GPU_WORKLOADS[name].target
+    ratio, memory = results.pop("eachgrad, compiled" if compiles else "eachgrad")
+    target = OVER_PLAIN_EAGER if compiles else GPU_WORKLOADS[name].target
+    lead = OVER_PLAIN_COMPILED if compiles else 1
     missed = {
         f"time {target}": target is not None and ratio.median > target,
         f"memory {MEMORY_TARGET}": memory > MEMORY_TARGET,
-        "the lead": any(other.median <= ratio.median for other, _ in results.values()),
+        f"{lead} of the others": any(ratio.median > lead * x.median for x, _ in results.values()),
     }
     milliseconds = 1e3 * ratio.seconds / ratio.median / IN_A_ROW
     misses = ", ".join(what for what, is_missed in missed.items() if is_missed)
-    return [name, f"{milliseconds:.0f} ms", *cells, f"{disagreement(work):.0e}", misses or "none"]
+    errors = [] if compiles else [f"{disagreement(work):.0e}"]  # A compiled step checks itself.
+    return [name, f"{milliseconds:.0f} ms", *cells, *errors, misses or "none"]
 
 
 def main() -> None:
@@ -111,19 +116,23 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=f"some of: {', '.join(GPU_WORKLOADS)}")
     parser.add_argument("--profile", action="store_true", help="list eachgrad's slowest kernels")
     parser.add_argument("--seconds", type=float, default=1e9, help="start no workload after this")
+    parser.add_argument("--compiled", action="store_true", help="measure the compiled steps")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(GPU_WORKLOADS):
         parser.error(f"no such workload: {', '.join(unknown)}")
     warnings.simplefilter("ignore")  # The peers warn about their hooks and fall-backs.
     machine = torch.cuda.get_device_name() if HAS_GPU else "a rehearsal on the CPU"
     print(f"torch {torch.__version__}, {machine}. Each cell: time (quartiles); peak memory.\n")
-    header = ["workload", "plain step", *CONTENDERS, "error", "targets missed"]
+    columns = [*COMPILED] if options.compiled else [*EAGER, "error"]
+    header = ["workload", "plain step", *columns, "targets missed"]
     for cells in (header, ["---"] * len(header)):
         print(f"| {' | '.join(cells)} |")
     end, failures = time.monotonic() + options.seconds, []
     for name in options.workloads or GPU_WORKLOADS:
         try:
-            cells = row(name, options.profile) if time.monotonic() < end else [name, "no time left"]
+            cells = [name, "no time left"]
+            if time.monotonic() < end:
+                cells = row(name, options.compiled, options.profile)
         except Exception:  # The other workloads are still worth the GPU's time.
             cells = [name, "eachgrad fails"]
             failures.append(traceback.format_exc())

@@ -6,6 +6,7 @@ Each function takes its own copy of the workload, and the optimiser that it must
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -32,25 +33,47 @@ def plain(work: Workload, optimizer: Optimizer, bound: float, noise: float) -> S
     return step
 
 
-def trainer(work: Workload, optimizer: Optimizer, bound: float, noise: float) -> Step:
+def plain_compiled(work: Workload, optimizer: Optimizer, bound: float, noise: float) -> Step:
+    loss = torch.compile(lambda: losses_of(work).mean())
+
+    def step() -> None:
+        loss().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def trainer(
+    work: Workload, optimizer: Optimizer, bound: float, noise: float, **options: object
+) -> Step:
     """The dataset is one batch, so that Poisson sampling takes the same records as the others."""
     private = eachgrad.PrivateTrainer(
         work.model,
         optimizer,
         TensorDataset(work.inputs, work.targets),
         lambda batch: work.losses(work.model(batch[0]), batch[1]),
-        batch_size=len(work.inputs),
         max_norm=bound,
         delta=1e-5,
-        steps=1000,
+        steps=10_000,
         noise_multiplier=noise,
+        **{"batch_size": len(work.inputs)} | options,
     )
 
     def step() -> None:
         private.step()
         optimizer.zero_grad()
 
+    step.trainer = private
     return step
+
+
+compiled_trainer = partial(trainer, compile=True)
+
+
+def share_compiled(step: Step) -> float:
+    """Of the steps that a trainer has taken."""
+    return step.trainer._run.tracer.compiled_passes / step.trainer.steps_taken
 
 
 def trainer_on_stock_kernels(*settings: object) -> Step:

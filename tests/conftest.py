@@ -1,3 +1,4 @@
+import logging
 import os
 import random
 import runpy
@@ -54,3 +55,18 @@ def run_example(monkeypatch, capsys, tmp_path):
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.chdir(tmp_path)
     return run
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """The traced graph runs as it is."""
+    monkeypatch.setattr(
+        "eachgrad.privacy.tracing.programs.compiled", lambda module, replays: module.forward
+    )
+
+
+@pytest.fixture
+def said(caplog):
+    """A function that gives what the user has been told of compiling."""
+    caplog.set_level(logging.WARNING, "eachgrad")
+    return lambda: [line for line in caplog.messages if "private step" in line]

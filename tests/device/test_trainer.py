@@ -89,6 +89,19 @@ def exact_convolutions():
 
 
 @pytest.mark.parametrize("name", ["language", "images"])
+def test_the_compiled_update_is_that_of_each_record_alone(name, device, request):
+    if device != "cuda":
+        request.getfixturevalue("without_inductor")
+    model, data = problem(name)
+    expected = clipped_mean_alone(model, data)
+    trainer = trainer_for(model, data, device, torch.bfloat16, noise_multiplier=0.0, compile=True)
+    for _ in range(6 if device == "cuda" else 3):  # A CUDA graph is replayed from its third run.
+        trainer.step()
+    assert trainer._run.tracer.compiled_passes == trainer.steps_taken - 2
+    assert (gradient(model) - expected).norm() <= 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["language", "images"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
 def test_the_noiseless_update_is_that_of_each_record_alone(name, dtype, tolerance, device):
     model, data = problem(name)

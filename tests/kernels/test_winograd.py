@@ -59,6 +59,12 @@ def check_input_grads(x, g, geometry):
     assert_near(convolution.tuned_input_grads(x, g, weight, geometry), expected)
 
 
+def check_outputs(x, g, geometry):
+    weight = torch.randn(geometry.weight_shape)
+    expected = convolve(x.double(), weight.double(), geometry)
+    assert_near(convolution.outputs(x, weight, geometry, g.stride(1) == 1), expected)
+
+
 @st.composite
 def problems(draw):
     depth = draw(st.sampled_from([(), (), (1,), (2,), (3,)]))
@@ -79,6 +85,7 @@ def test_agrees_with_float64_at_every_vector_width(lanes, case, threads, tiles):
     with forced_lanes(lanes), always_winograd(threads, tiles):
         check_every_quantity(*case)
         check_input_grads(*case)
+        check_outputs(*case)
 
 
 @pytest.mark.parametrize("shape", [(2, 16, 16, (256, 256)), (3, 256, 192, (4, 4))])
@@ -86,6 +93,7 @@ def test_long_sums_stay_accurate_on_inputs_with_a_mean(shape):
     x, g, geometry = problem(*shape)
     check_every_quantity(x.relu() + 1, g, geometry)
     check_input_grads(x, g, geometry)
+    check_outputs(x, g, geometry)
 
 
 @pytest.mark.parametrize("size", [(6, 6), (20, 20)])

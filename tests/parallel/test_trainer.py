@@ -4,6 +4,7 @@ import copy
 import os
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from torch.utils.data import Dataset, Subset
 import eachgrad as eg
 from benchmarks.ranks import Group, Traffic
 from eachgrad.parallel import reduce
+from eachgrad.privacy.tracing import programs
 from tests.parallel.models import UNet
 from tests.parallel.oracle import SPLITS, assert_same, randn, sharded_copy, unsettled, whole
 from tests.privacy.helpers import clipped, movement
@@ -364,3 +366,15 @@ def test_a_killed_rank_ends_the_others_and_leaves_the_checkpoint_whole(way, size
     assert resumed.steps_taken == 1
     resumed.fit(progress=False)
     assert_same(trained.state_dict(), alone(model, data))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("way", ["batch", SPLITS[0]])
+def test_a_compiled_run_matches_one_eager_process(mesh, way):
+    model, data, options = small_model(), small_data(), {"batch_size": 18, "micro_batch": 2}
+    trained = spread(model, mesh, way)
+    with mock.patch.object(programs, "compiled", lambda module, replays: module.forward):
+        trainer = trainer_for(trained, data, compile=True, **options)
+        trainer.fit(progress=False)
+    assert (trainer._run.tracer.compiled_passes > 0) == (way == "batch")
+    assert_same(trained.state_dict(), alone(model, data, **options))

@@ -26,11 +26,11 @@ class PositionIds(nn.Module):
     def __init__(self):
         super().__init__()
         self.words = nn.Embedding(VOCAB, 6)
-        self.positions = nn.Embedding(8, 6)
+        self.positions = nn.Embedding(8, 6, padding_idx=1)
         self.head = nn.Linear(6, VOCAB)
 
     def forward(self, ids):
-        place = torch.arange(ids.shape[1], device=ids.device)[None]  # [1, T], broadcast.
+        place = torch.arange(ids.shape[1], device=ids.device)[None] % 3  # [1, T], broadcast.
         return self.head((self.words(ids) + self.positions(place)).tanh())
 
 

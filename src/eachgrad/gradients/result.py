@@ -10,10 +10,10 @@ from torch import Tensor
 from eachgrad.errors import EachgradError
 from eachgrad.forms import Dense, Form
 from eachgrad.gradients import arguments
-from eachgrad.gradients.full_precision import full_precision
 from eachgrad.gradients.regions import Region
 from eachgrad.graph.passes import explaining_autograd_errors
 from eachgrad.kernels import dense
+from eachgrad.kernels.full_precision import full_precision
 from eachgrad.kernels.masking import masked
 from eachgrad.precision import wide_dtype
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from eachgrad.forms import Form, moments
 from eachgrad.forms.whitened import Axis, input_axis, input_moments, whitened
-from eachgrad.gradients.full_precision import full_precision
 from eachgrad.gradients.result import PerSampleGradients, accumulate, exact_arithmetic
+from eachgrad.kernels.full_precision import full_precision
 
 State = dict[str, tuple[Tensor, int, int]]
 

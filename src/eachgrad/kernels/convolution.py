@@ -7,18 +7,22 @@ Every result but that of `written_out` is float32 or wider.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from eachgrad.kernels import cpu, cuda, dense, gram, routes
 from eachgrad.kernels.cpu.winograd import launch as winograd
+from eachgrad.kernels.cpu.winograd.layout import PANEL
 from eachgrad.kernels.devices import as_factors, is_cuda, written_dtype
 from eachgrad.kernels.geometry import Geometry
+from eachgrad.kernels.operators import operator, wide_empty
 from eachgrad.kernels.routes import Route
 from eachgrad.kernels.stock import convolution as stock
 from eachgrad.kernels.stock.convolution import patches
 from eachgrad.kernels.stock.products import without_weightless
+from eachgrad.kernels.switch import is_traced
 from eachgrad.precision import wide_dtype
 
 __all__ = [
@@ -27,6 +31,8 @@ __all__ = [
     "describe_norms",
     "is_worth_writing_out",
     "may_tune_input_grads",
+    "may_tune_outputs",
+    "outputs",
     "patches",
     "product_norms",
     "squared_norms",
@@ -38,6 +44,18 @@ __all__ = [
 ]
 
 
+def _like_each(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
+    return wide_empty((x.shape[0], *geometry.weight_shape), x, g)
+
+
+def _like_written(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
+    return _like_each(x, g, geometry).to(written_dtype(as_factors(x, g)[0].dtype))
+
+
+def _like_norms(x: Tensor, g: Tensor, *_: Any) -> Tensor:
+    return wide_empty(x.shape[:1], x, g)
+
+
 def is_worth_writing_out(x: Tensor, g: Tensor, geometry: Geometry) -> bool:
     """Whether the gradients are better kept than their factors."""
     if is_cuda(x.device):
@@ -45,12 +63,14 @@ def is_worth_writing_out(x: Tensor, g: Tensor, geometry: Geometry) -> bool:
     return len(x) * geometry.weight_size <= x.numel() + g.numel()
 
 
+@operator("convolution_grads", _like_each)
 def weight_grads(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
     """Return every sample's gradient: a fresh [samples, *weight shape] tensor of any strides."""
     x, g = as_factors(x, g)
     return _weight_grads(x, g, geometry, wide_dtype(x.dtype))
 
 
+@operator("convolution_written_out", _like_written)
 def written_out(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
     """The same to keep: on a GPU, bfloat16 may stay so, as it does in a plain step."""
     x, g = as_factors(x, g)
@@ -67,6 +87,7 @@ def _weight_grads(x: Tensor, g: Tensor, geometry: Geometry, dtype: torch.dtype) 
     return stock.weight_grads(x, g, geometry, dtype)
 
 
+@operator("convolution_norms", _like_norms)
 def squared_norms(x: Tensor, g: Tensor, geometry: Geometry, keep: Tensor | None = None) -> Tensor:
     """Return each gradient's squared norm over the coordinates in `keep`, shape [samples]."""
     x, g = as_factors(x, g)
@@ -86,6 +107,7 @@ def product_norms(x: Tensor, g: Tensor, geometry: Geometry, keep: Tensor | None)
     return kernel(x, g, geometry, keep)
 
 
+@operator("convolution_sum", lambda x, g, geometry, _: wide_empty(geometry.weight_shape, x, g))
 def weighted_sum(x: Tensor, g: Tensor, geometry: Geometry, weights: Tensor | None) -> Tensor:
     """Return Σ weights[n] times sample n's gradient. A weight of zero gives zero, even for NaN."""
     x, g = as_factors(x, g)
@@ -115,15 +137,55 @@ def may_tune_input_grads(device: torch.device, dtype: torch.dtype) -> bool:
 
 def tuned_input_grads(x: Tensor, g: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
     """Return the gradient of x, or None if no tuned kernel suits. Only x's layout is read."""
-    if not (_suits_winograd(x, g, geometry) and cpu.suits(weight)):
+    is_served = all(cpu.serves(t.device, t.dtype) and t.numel() for t in (x, g, weight))
+    if not (is_served and winograd.pays(g.shape, geometry)):
         return None
-    channels_last = any(t.stride(1) == 1 and not t.is_contiguous() for t in (x, weight))
+    if not (is_traced() or cpu.suits(x, g, weight)):
+        return None
+    return _input_grads(g, weight, geometry, _is_channels_last(x, weight))
+
+
+def may_tune_outputs(x: Tensor, weight: Tensor, output: Tensor, geometry: Geometry) -> bool:
+    """Whether `outputs` can give what a stock convolution gave, and sooner."""
+    is_served = cpu.serves(x.device, x.dtype) and x.numel() > 0 and output.numel() > 0
+    is_full = min(geometry.weight_shape[:2]) >= PANEL
+    return is_served and is_full and winograd.pays(output.shape, geometry)
+
+
+def _empty_images(like: Tensor, channels: int, growth: list[int], channels_last: bool) -> Tensor:
+    size = [length + more for length, more in zip(like.shape[2:], growth, strict=True)]
     if channels_last:
-        result = x.new_empty(len(x), *x.shape[2:], x.shape[1]).movedim(-1, 1)
-    else:
-        result = x.new_empty(x.shape)
+        return like.new_empty(like.shape[0], *size, channels).movedim(-1, 1)
+    return like.new_empty(like.shape[0], channels, *size)
+
+
+def _like_inputs(g: Tensor, weight: Tensor, geometry: Geometry, channels_last: bool) -> Tensor:
+    growth = [k - 1 - 2 * p for k, p in zip(geometry.kernel, geometry.padding, strict=True)]
+    return _empty_images(g, weight.shape[1], growth, channels_last)
+
+
+def _like_outputs(x: Tensor, weight: Tensor, geometry: Geometry, channels_last: bool) -> Tensor:
+    growth = [2 * p + 1 - k for k, p in zip(geometry.kernel, geometry.padding, strict=True)]
+    return _empty_images(x, weight.shape[0], growth, channels_last)
+
+
+@operator("winograd_input_grads", _like_inputs, is_contiguous=False)
+def _input_grads(g: Tensor, weight: Tensor, geometry: Geometry, channels_last: bool) -> Tensor:
+    result = _like_inputs(g, weight, geometry, channels_last)
     winograd.input_grads(g, weight, geometry.padding, result)
     return result
+
+
+@operator("winograd_outputs", _like_outputs, is_contiguous=False)
+def outputs(x: Tensor, weight: Tensor, geometry: Geometry, channels_last: bool) -> Tensor:
+    """The convolution itself, without a bias. Ask `may_tune_outputs` first."""
+    result = _like_outputs(x, weight, geometry, channels_last)
+    winograd.outputs(x, weight, geometry.padding, result)
+    return result
+
+
+def _is_channels_last(*tensors: Tensor) -> bool:
+    return any(t.stride(1) == 1 and not t.is_contiguous() for t in tensors)
 
 
 def describe(x: Tensor, g: Tensor, geometry: Geometry) -> str:

@@ -14,6 +14,7 @@ from eachgrad.kernels.devices import alike
 from eachgrad.kernels.stock import dense as stock
 from eachgrad.kernels.stock.dense import flat, squared_lengths
 from eachgrad.kernels.stock.products import weighted
+from eachgrad.kernels.switch import is_traced
 
 __all__ = ["describe", "flat", "squared_lengths", "squared_norms", "weighted", "weighted_sums"]
 
@@ -25,6 +26,8 @@ def squared_norms(grads: Sequence[Tensor], keeps: Sequence[Tensor | None]) -> li
 
 def weighted_sums(grads: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
     """Σ weights[n] grads[n] for each tensor. A weight of zero gives zero, even for NaN."""
+    if is_traced():  # A compiler fuses these into one pass over each.
+        return [weighted(*pair).sum(0) for pair in zip(grads, weights, strict=True)]
     return _by_kind("weighted_sums", grads, weights)
 
 

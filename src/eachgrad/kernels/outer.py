@@ -12,6 +12,7 @@ from torch import Tensor
 from eachgrad.kernels import convolution, cuda, dense, gram, routes
 from eachgrad.kernels.devices import as_factors, chunk_values, is_cuda, written_dtype
 from eachgrad.kernels.geometry import Geometry
+from eachgrad.kernels.operators import operator, wide_empty
 from eachgrad.kernels.routes import Route
 from eachgrad.kernels.stock import outer as stock
 from eachgrad.kernels.stock.products import wide_product
@@ -45,12 +46,17 @@ def written_out(left: Tensor, right: Tensor) -> Tensor:
 
 def squared_norms(left: Tensor, right: Tensor, keep: Tensor | None) -> Tensor:
     """Each gradient's squared norm over the coordinates in `keep`, shape [samples]."""
+    if keep is None and left.dim() == 3 and left.shape[1] == 1:
+        return gram.squared_norms(left, right)
+    return _squared_norms(left, right, keep)
+
+
+@operator("outer_norms", lambda left, right, _: wide_empty(left.shape[:1], left, right))
+def _squared_norms(left: Tensor, right: Tensor, keep: Tensor | None) -> Tensor:
     if keep is not None or route(left, right) is not Route.GRAM:
         x, g, geometry = _as_convolution(left, right)
         keep = None if keep is None else keep.reshape(geometry.weight_shape)
         return convolution.product_norms(x, g, geometry, keep)
-    if left.dim() == 3 and left.shape[1] == 1:
-        return gram.squared_norms(left, right)
     values_each = math.prod(left.shape[1:-1]) * left.shape[-2]
     length = max(1, chunk_values(_GRAM_VALUES, left.device) // max(values_each, 1))
     runs = zip(left.split(length), right.split(length), strict=True)
@@ -59,6 +65,11 @@ def squared_norms(left: Tensor, right: Tensor, keep: Tensor | None) -> Tensor:
     return squares if left.dim() == 3 else squares.view(len(left), -1).sum(1)
 
 
+def _like_the_sum(left: Tensor, right: Tensor, weights: Tensor | None) -> Tensor:
+    return wide_empty((*left.shape[1:-2], left.shape[-1], right.shape[-1]), left, right)
+
+
+@operator("outer_sum", _like_the_sum)
 def weighted_sum(left: Tensor, right: Tensor, weights: Tensor | None) -> Tensor:
     """Σ weights[n] left[n]^T right[n]. A weight of zero gives zero, even for NaN."""
     left, right = as_factors(left, right)

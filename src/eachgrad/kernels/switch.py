@@ -7,6 +7,7 @@ from functools import cache
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from eachgrad.errors import InvalidArgument
 
@@ -59,7 +60,14 @@ def can_tune(*tensors: Tensor) -> bool:
         and not (tensor.is_neg() or tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
         for tensor in tensors
     )
-    return plain and tuned_enabled() and not torch.compiler.is_compiling()
+    return plain and tuned_enabled() and not (torch.compiler.is_compiling() or is_traced())
+
+
+def is_traced() -> bool:
+    """Whether all work must show as operators, because a step is being recorded."""
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    return any(getattr(mode, "is_tracing", False) for mode in _get_current_dispatch_mode_stack())
 
 
 def vector_lanes() -> int:

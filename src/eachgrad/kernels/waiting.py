@@ -25,8 +25,8 @@ def mended(
     """
     if not mends_exactly(values.device):
         return torch.where(trusted, values, roughly())
-    doubtful = (~trusted).nonzero().flatten()
-    if len(doubtful):
+    if not trusted.all():
+        doubtful = (~trusted).nonzero().flatten()
         values[doubtful] = exactly(doubtful)
     return values
 

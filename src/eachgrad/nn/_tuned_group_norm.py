@@ -98,5 +98,12 @@ def _sample_dims(ctx: Any, dim: int) -> tuple[int, ...] | None:
 _OPERATORS.impl("tuned_group_norm", kernels.forward, "CompositeExplicitAutograd")
 
 
+def _like_results(x: Tensor, weight: Tensor, bias: Tensor, groups: int, *_: Any) -> Any:
+    return torch.empty_like(x), x.new_empty(x.shape[0], groups, 2, dtype=torch.float64)
+
+
+torch.library.register_fake("eachgrad::tuned_group_norm", _like_results, lib=_OPERATORS)
+
+
 def _can_run(data: list[Tensor], parameters: list[Tensor]) -> bool:
     return is_plain_eager(*data, *parameters) and kernels.suits(data, parameters)

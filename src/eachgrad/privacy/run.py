@@ -14,13 +14,13 @@ from eachgrad.gradients.result import accumulate
 from eachgrad.gradients.whitening import Whitener
 from eachgrad.privacy import optimizers
 from eachgrad.privacy.batches import Records, Request
-from eachgrad.privacy.checks import refusals
 from eachgrad.privacy.checks.collation import Collated, Notes
 from eachgrad.privacy.checks.finiteness import FinitenessWatch
 from eachgrad.privacy.checks.passes import FollowedPass, Program
 from eachgrad.privacy.checks.policy import Findings, Policy, findings
 from eachgrad.privacy.checks.state import State
 from eachgrad.privacy.flow.log import Log
+from eachgrad.privacy.flow.runner import AT_ONCE, Runner
 from eachgrad.privacy.flow.trail import Trail
 from eachgrad.privacy.ledger import Ledger
 from eachgrad.privacy.mechanism import Mechanism
@@ -28,11 +28,13 @@ from eachgrad.privacy.mechanism.keystream import Key, Purpose, Stream
 from eachgrad.privacy.mechanism.noise import PastNoise
 from eachgrad.privacy.mechanism.tally import Released
 from eachgrad.privacy.partial_gradient import PartialGradient
+from eachgrad.privacy.pass_sum import PassSum, Summing
 from eachgrad.privacy.team import Team
+from eachgrad.privacy.tracing.passes import TracedPass, begin, running
+from eachgrad.privacy.tracing.tracer import Tracer
 
 Tensors = dict[str, Tensor]
 Forward = Callable[[], Tensor]
-Clipped = tuple[Tensors, Tensor, Tensor]  # The sum, and each record's loss and norm.
 
 
 @dataclass
@@ -69,6 +71,7 @@ class Run:
         self.steps_taken = 0  # By the present weights. After a rollback the ledger holds more.
         self.mask: Tensors = {}
         self.whitener = Whitener()
+        self.tracer = Tracer(team)
         self.on_clipped: Callable[[Tensor, Tensor], object] | None = None  # Not private.
         self._policy = Policy(team.model, records, team)
         self._finiteness = FinitenessWatch(mechanism.sampler.size, records.unit)
@@ -126,7 +129,8 @@ class Run:
 
     def add_batch(self, step: Step, request: Request, collated: Collated, program: Program) -> None:
         """Run the program on one of a request's micro-batches, and add its clipped gradients."""
-        self.add(step, _indices(request, collated), *self._prepared(collated, program), program)
+        prepared, traced = self._prepared(collated, program), begin(self.tracer, self.trail)
+        self.add(step, _indices(request, collated), *prepared, program, traced)
 
     def add(
         self,
@@ -135,11 +139,12 @@ class Run:
         followed: FollowedPass,
         forward: Forward,
         program: Program | None,
+        traced: TracedPass | None = None,
     ) -> None:
         """Check a micro-batch whose losses ``forward`` gives, and add its clipped gradients."""
         notes = followed.notes
         try:
-            found = self._gradients(step, followed, forward)
+            found = self._gradients(step, followed, forward, traced)
         except NotSeparable:  # A NaN cannot be kept from the rest, and must not stop the run.
             if program is None or _is_part(notes):
                 raise
@@ -156,18 +161,16 @@ class Run:
             found = self._gradients(step, *self._prepared(collated, program))
             self._take(step, [index], collated.notes, found)
 
-    def _take(
-        self, step: Step, indices: list[int], notes: Notes, found: Clipped | PartialGradient
-    ) -> None:
-        if isinstance(found, PartialGradient):
-            (member,) = notes.members
-            if (earlier := step.unfinished.pop(member.person, None)) is not None:
-                found.add(earlier)
-            if not member.is_last:
-                step.unfinished[member.person] = found
-                return
-            found = found.clipped(step.mechanism.clipper, self.team.whole)
+    def _take(self, step: Step, indices: list[int], notes: Notes, found: PassSum) -> None:
         total, losses, norms = found
+        if _is_part(notes):
+            (member,), part = notes.members, PartialGradient(total, losses)
+            if (earlier := step.unfinished.pop(member.person, None)) is not None:
+                part.add(earlier)
+            if not member.is_last:
+                step.unfinished[member.person] = part
+                return
+            total, losses, norms = part.clipped(step.mechanism.clipper, self.team.whole)
         self._finiteness.note(indices, norms)
         accumulate(step.sums, total)
         if (tally := step.mechanism.tally).count is not None:
@@ -183,8 +186,8 @@ class Run:
         request = self.records.sample(requests)
         collated = max(self.records.passes(request), key=lambda batch: batch.notes.batch.records)
         followed, forward = self._prepared(collated, program)
-        with self._losses(step, followed, forward):
-            pass
+        with self._leaving_no_writes(step, followed):
+            self._losses(followed, forward, AT_ONCE)
         given = followed, _indices(request, collated), program, step.parameters
         return findings(followed, self._policy.compare_if_due(*given, always))
 
@@ -193,29 +196,27 @@ class Run:
         return followed, partial(followed.record_losses, next(program.variants()), collated.batch)
 
     @contextmanager
-    def _losses(self, step: Step, followed: FollowedPass, forward: Forward) -> Iterator[Tensor]:
-        """Losses that are each one record's. After the block, the model is as it was."""
+    def _leaving_no_writes(self, step: Step, followed: FollowedPass) -> Iterator[None]:
+        """After the block, the model is as it was."""
         try:
-            with torch.enable_grad(), followed.following():
-                losses = forward()
-            self.team.raise_anywhere(followed.refusal(losses))
-            yield losses
+            yield
         finally:
             step.model_state = followed.close().after
 
+    def _losses(self, followed: FollowedPass, forward: Forward, runner: Runner) -> Tensor:
+        """Losses that are each one record's."""
+        with torch.enable_grad(), followed.following(runner):
+            losses = forward()
+        self.team.raise_anywhere(followed.refusal(losses))
+        return losses
+
     def _gradients(
-        self, step: Step, followed: FollowedPass, forward: Forward
-    ) -> Clipped | PartialGradient:
-        with self._losses(step, followed, forward) as losses:
-            grads = self.team.per_sample(losses, step.parameters)
-            if grads._interaction is not None and len(losses) > 1:
-                raise refusals.mixing_in_graph(grads._interaction)
-            step.whitener.apply(grads)
-            grads = grads.masked(step.keep) if step.keep else grads
-            if _is_part(followed.notes):
-                return PartialGradient(grads._last_sum(torch.ones_like(losses)), losses.detach())
-            total, norms = step.mechanism.clipper.sum(self.team.adding(grads))
-            return total, losses.detach(), norms
+        self, step: Step, followed: FollowedPass, forward: Forward, traced: TracedPass | None = None
+    ) -> PassSum:
+        clipper = None if _is_part(followed.notes) else step.mechanism.clipper
+        summing = Summing(self.team, step.parameters, step.whitener, step.keep, clipper)
+        with self._leaving_no_writes(step, followed), running(traced) as runner:
+            return summing.of(self._losses(followed, forward, runner), traced)
 
     def release(self, step: Step) -> Released | None:
         """Add noise, charge the step, and only then put the result in ``.grad``."""

@@ -96,6 +96,8 @@ class PrivateTrainer:
             items and clips once, so ``batch_size`` and ε count people. An item that is a list of
             dicts or tuples gives a row for each.
         max_per_user: The most items that a step reads of one person, chosen afresh at random.
+        compile: Compile each pass, from the model's forward to the clipped sum. A model that is
+            under ``torch.compile`` already, whole or in parts, needs no asking.
         whiten: Public or synthetic batches, or a ``Whitening`` of them, by which gradients are
             preconditioned before clipping. **They must not come from the private records.**
         bands: How many steps share their noise, so that it cancels. ``"auto"`` needs ``epsilon``.
@@ -134,6 +136,7 @@ class PrivateTrainer:
         distributed: "bool | torch.distributed.ProcessGroup" = True,
         user_ids: Any = None,
         max_per_user: int | None = None,
+        compile: bool = False,
         clip_quantile: float = 0.5,
         whiten: Any = None,
         bands: int | str = 1,
@@ -142,6 +145,7 @@ class PrivateTrainer:
     ) -> None:
         dependencies.require()
         arguments.instance("model", model, nn.Module)
+        arguments.instance("compile", compile, bool)
         arguments.function("batch_losses", batch_losses)
         arguments.optional_functions(
             callback=callback, non_private_callback=non_private_callback, collate_fn=collate_fn
@@ -198,6 +202,7 @@ class PrivateTrainer:
         self._frozen = FrozenWeights(team.model, trained.values())
         ledger = Ledger(team.random_bytes(16).hex())
         self._run = Run(mechanism, optimizer, records, team, ledger, history.seed)
+        self._run.tracer.is_asked_for = compile
         self._run.on_clipped = non_private_callback
         self._batches, self._batch_losses = Batches(records, workers), batch_losses
 

@@ -1,4 +1,4 @@
-"""Nodes of the shared region through which a form stays factored: views, casts and scalings."""
+"""Nodes of the shared region through which a form stays factored: views, casts and the like."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-from eachgrad.forms import Form, Move, Piece, Reorder, Reshape, Standardised, move
+from eachgrad.forms import Form, Move, Piece, Reorder, Reshape, Rows, Standardised, move
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Edge, Shape
 from eachgrad.rules.broadcast import times
@@ -15,6 +15,7 @@ from eachgrad.rules.broadcast import times
 Carry: TypeAlias = Callable[[Form], Form]
 
 _RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Alias", "Clone"}
+_LARGEST_LOOK_UP = 2**21  # Values. A larger one is a weight, whose gradients must stay in chunks.
 _SPLITS = {"Split", "SplitWithSizes", "UnsafeSplit", "UnsafeSplitWithSizes"}
 
 
@@ -28,6 +29,8 @@ def find_carry(output: Edge, slot: int) -> Carry | None:
             return partial(move, how=how)
         if nodes.operation(output[0]) == "NativeLayerNorm":
             return _standardisation(output)
+        if nodes.operation(output[0]) == "Embedding":
+            return _look_up(output, before.shape[0])
         factor = _factor(output, slot) if tuple(before.shape) == tuple(after.shape) else None
     except AttributeError:
         return None  # This torch release saves something else in this node.
@@ -76,6 +79,24 @@ def _standardisation(edge: Edge) -> Carry | None:
     mean, inverse = (saved.read(node, name).reshape(-1, 1) for name in ("result1", "result2"))
     unit = (saved.read(node, "input").reshape(len(mean), -1) - mean).mul_(inverse)
     return partial(Standardised, unit=unit, inverse=inverse)
+
+
+def _look_up(edge: Edge, table_rows: int) -> Carry | None:
+    """Rows that all samples read, such as those of their positions."""
+    node, shape = edge[0], nodes.metadata(edge).shape
+    is_plain = not (nodes.is_packed(node, "indices") or nodes.setting(node, "scale_grad_by_freq"))
+    if not (is_plain and 0 < prod(shape) <= _LARGEST_LOOK_UP):
+        return None
+    indices = nodes.Saved().read(node, "indices").reshape(1, -1).long()
+    padding = nodes.setting(node, "padding_idx")
+
+    def carry(form: Form) -> Form:
+        values = form.dense().reshape(form.count, -1, shape[-1])
+        if padding >= 0:
+            values = values.masked_fill((indices == padding)[..., None], 0)
+        return Rows(indices.expand(form.count, -1), values, table_rows)
+
+    return carry
 
 
 def _factor(edge: Edge, slot: int) -> float | None:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from eachgrad.kernels.devices import is_host
+from eachgrad.kernels.switch import is_traced
 
 
 def wide_product(first: Tensor, second: Tensor) -> Tensor:
@@ -26,13 +27,18 @@ def per_sample_view(values: Tensor, like: Tensor) -> Tensor:
 def weighted(values: Tensor, weights: Tensor) -> Tensor:
     """Each sample's values times its weight, in a fresh tensor. Zero gives zero, even for NaN."""
     products = values * per_sample_view(weights, values)
-    if is_host(weights.device) and weights.all():
+    if _has_no_zero(weights):
         return products
     return products.masked_fill_(per_sample_view(weights == 0, values), 0)
 
 
 def without_weightless(weights: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
     """The tensors with zeros for each sample of weight zero, since 0 × NaN is NaN."""
-    if is_host(weights.device) and weights.all():
+    if _has_no_zero(weights):
         return tensors
     return tuple(t.masked_fill(per_sample_view(weights == 0, t), 0) for t in tensors)
+
+
+def _has_no_zero(weights: Tensor) -> bool:
+    """False unless looking is free. A compiler fuses the selection into the product anyway."""
+    return is_host(weights.device) and not is_traced() and bool(weights.all())

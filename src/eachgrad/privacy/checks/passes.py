@@ -16,6 +16,7 @@ from eachgrad.privacy.checks.state import NO_WRITES, Snapshot, Writes, local_par
 from eachgrad.privacy.flow import marks as mk
 from eachgrad.privacy.flow.log import Log
 from eachgrad.privacy.flow.places import Place
+from eachgrad.privacy.flow.runner import AT_ONCE, Runner
 from eachgrad.privacy.flow.trail import Trail
 from eachgrad.privacy.randomness import PythonState
 
@@ -67,9 +68,9 @@ class FollowedPass:
         self.trail.before_write = self._snapshot.before_write
 
     @contextmanager
-    def following(self) -> Iterator[None]:
+    def following(self, runner: Runner = AT_ONCE) -> Iterator[None]:
         self.watch_model()
-        with self.trail.following(self.batch, self.log):
+        with self.trail.following(self.batch, self.log, runner):
             yield
 
     def record_losses(self, losses_of: Callable[[Any, int], Tensor], batch: Any) -> Tensor:
@@ -93,7 +94,8 @@ class FollowedPass:
 
     def _disorder(self) -> SamplesInteract | None:
         """Even whole people may not swap places, as each would get the other's shares."""
-        reading = None if self._row_losses is None else self.trail.read(self._row_losses)
+        row_losses, self._row_losses = self._row_losses, None
+        reading = None if row_losses is None else self.trail.read(row_losses)
         if reading is None or reading.entry.is_guess or mk.any_mixed(reading.marks):
             return None
         expected = mk.of_rows(self.batch.records, self.batch.views, 0, 1)

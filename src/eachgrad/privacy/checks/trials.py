@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from eachgrad.errors import EachgradError, NotSeparable
-from eachgrad.gradients.full_precision import full_precision
 from eachgrad.graph import nodes
 from eachgrad.graph.walk import Graph
+from eachgrad.kernels.full_precision import full_precision
 from eachgrad.privacy.batches import Records
 from eachgrad.privacy.checks import refusals
 from eachgrad.privacy.checks.collation import Collated, Record, collated

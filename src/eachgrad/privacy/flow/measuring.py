@@ -27,12 +27,14 @@ from eachgrad.privacy.flow.marks import (
     mixed,
     public,
 )
-from eachgrad.privacy.flow.operation import Operation
+from eachgrad.privacy.flow.operation import Operation, tensors_among
 from eachgrad.privacy.randomness import seeded, without_dropout
 
 _EXTENT = re.compile("length|off|size|count|ptr|crow|ccol")
 _MOST_REMEMBERED = 1024
 _FEWEST_TO_GENERALISE = 3
+
+BeforeRead = Callable[[str, list[Tensor]], None]  # Takes an operator's name, and its tensors.
 
 
 class _Rows(NamedTuple):
@@ -45,7 +47,8 @@ class _Rows(NamedTuple):
 class Measurements:
     """Remembers the operators that keep rows apart, so that a new batch size costs nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_read: BeforeRead) -> None:
+        self._before_read = before_read
         self._known: dict[object, _Rows] = {}
 
     def marks(self, op: Operation) -> list[Marks] | None:
@@ -57,6 +60,8 @@ class Measurements:
                 public(out.ndim) | constant if dim is None else along(rows, dim, out.ndim)
                 for out, dim, constant in zip(op.outputs, *known, strict=True)
             ]
+        given = [*op.args, *op.kwargs.values(), *op.outputs]
+        self._before_read(op.operator.name, tensors_among(given))
         found = measured(op)
         if found and rows is not None and len(np.unique(rows)) >= _FEWEST_TO_GENERALISE:
             dims = [_dimension_of(rows, marks) for marks in found]

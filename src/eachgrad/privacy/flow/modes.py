@@ -13,7 +13,7 @@ from torch.utils import _python_dispatch
 
 Handler = Callable[[Any, Any, dict[str, Any]], Any]  # Takes a function, its args and its kwargs.
 
-_DETACH = torch.ops.aten.detach.default
+_DETACH, _LIFT = torch.ops.aten.detach.default, torch.ops.aten.lift_fresh.default
 
 
 def wraps_others(kind: type[Tensor]) -> bool:
@@ -25,8 +25,8 @@ class OperatorMode(_python_dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
     follows_tuned_kernels = True
 
-    def __init__(self, handler: Handler) -> None:
-        self.handler, self.is_on = handler, False
+    def __init__(self, handler: Handler, is_tracing: bool = False) -> None:
+        self.handler, self.is_on, self.is_tracing = handler, False, is_tracing
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -38,7 +38,8 @@ class OperatorMode(_python_dispatch.TorchDispatchMode):
             return func(*args, **(kwargs or {})) if FakeTensor in types else NotImplemented
         with torch._C.DisableTorchFunction():
             if func is _DETACH and not isinstance(args[0], Tensor):  # A number that autograd saved.
-                return torch.from_numpy(np.array(args[0]))
+                number = torch.from_numpy(np.array(args[0]))
+                return self.handler(_LIFT, (number,), {}) if self.is_tracing else number
             return (self.handler if self.is_on else _plainly)(func, args, kwargs or {})
 
 
@@ -71,6 +72,16 @@ class _Eager:
             cls.users += change
             if not cls.users:
                 cls.stance.close()
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """A checkpoint's second run must take the path that its first took."""
+    _Eager.count(1)
+    try:
+        yield
+    finally:
+        _Eager.count(-1)
 
 
 class _Leftovers(threading.local):

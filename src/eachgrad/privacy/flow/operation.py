@@ -1,6 +1,6 @@
 """One call of an operator, as a rule for its marks sees it, and the table of those rules."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any, TypeAlias, TypeVar
 
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from eachgrad.privacy.flow.marks import Marks, public
+
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 
 
 class Operator:
@@ -37,8 +39,27 @@ class Operator:
     def bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {**self.defaults, **dict(zip(self.argument_names, args, strict=False)), **kwargs}
 
+    def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        if self.name in _BATCH_NORMS:
+            given = self.bound(args, kwargs)  # Its schema does not own up to these.
+            return tensors_among([given["running_mean"], given["running_var"]] * given["training"])
+        if not self.writes:
+            return []
+        given = self.bound(args, kwargs)
+        return tensors_among([given[name] for name in self.writes])
+
 
 operator_of = cache(Operator)
+
+
+def tensors_among(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple) and value and not isinstance(value[0], int):
+            found += tensors_among(value)
+    return found
 
 
 class Operation:

@@ -11,7 +11,7 @@ from eachgrad.privacy.flow import arithmetic, movement  # noqa: F401 (they regis
 from eachgrad.privacy.flow import marks as mk
 from eachgrad.privacy.flow.log import Batch
 from eachgrad.privacy.flow.marks import Marks
-from eachgrad.privacy.flow.measuring import Measurements
+from eachgrad.privacy.flow.measuring import BeforeRead, Measurements
 from eachgrad.privacy.flow.operation import COARSE, RULES, Operation, Operator, Rule
 from eachgrad.privacy.flow.places import Place
 from eachgrad.privacy.flow.shadows import Entry, Reading
@@ -31,9 +31,9 @@ def rule_for(operator: Operator) -> Rule | None:
 
 
 class Propagation:
-    def __init__(self, here: Callable[[str], Place]) -> None:
+    def __init__(self, here: Callable[[str], Place], before_read: BeforeRead) -> None:
         self._here = here
-        self._measurements = Measurements()
+        self._measurements = Measurements(before_read)
 
     def through(
         self,

@@ -12,6 +12,7 @@ from eachgrad.privacy.flow.log import Batch
 from eachgrad.privacy.flow.marks import Marks, Shadow
 from eachgrad.privacy.flow.modes import wraps_others
 from eachgrad.privacy.flow.places import Line, Place
+from eachgrad.privacy.flow.runner import size_of
 
 
 class Entry(NamedTuple):
@@ -45,7 +46,7 @@ def is_followable(tensor: Tensor) -> bool:
 
 
 def fills_its_storage(tensor: Tensor) -> bool:
-    return is_followable(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
+    return is_followable(tensor) and tensor.nbytes == size_of(tensor.untyped_storage())
 
 
 class Shadows:
@@ -84,7 +85,7 @@ class Shadows:
         if not (is_followable(tensor) and tensor.numel()):
             return
         storage = tensor.untyped_storage()
-        old, nbytes, shadow = self._entries.get(storage), storage.nbytes(), None
+        old, nbytes, shadow = self._entries.get(storage), size_of(storage), None
         if old is not None and old.shadow is not None and tensor.nbytes < nbytes:
             shadow, entry = self._merged(old, old.shadow, entry)
             marks = mk.public(tensor.ndim) if marks is None else marks

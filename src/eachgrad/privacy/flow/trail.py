@@ -14,9 +14,10 @@ from eachgrad.privacy.flow import marks as mk
 from eachgrad.privacy.flow.log import Batch, Escape, Log, Shared
 from eachgrad.privacy.flow.memory import Memory, outline, plain_batch
 from eachgrad.privacy.flow.modes import FunctionMode, Modes, OperatorMode
-from eachgrad.privacy.flow.operation import BY_SHAPES, Operator, operator_of
+from eachgrad.privacy.flow.operation import BY_SHAPES, Operator, operator_of, tensors_among
 from eachgrad.privacy.flow.places import Place, calling_line
 from eachgrad.privacy.flow.propagation import INDEX_NAMES, Propagation, rule_for
+from eachgrad.privacy.flow.runner import AT_ONCE, Runner
 from eachgrad.privacy.flow.shadows import Entry, Reading, Shadows, fills_its_storage, is_followable
 
 
@@ -40,7 +41,8 @@ _EXTENT_NAMES = ("offsets", "offs", "lengths", "batch_sizes")
 # These are torch functions.
 _USERS_CUTS = _names("__getitem__ narrow split chunk tensor_split")
 _SHARES_MEMORY = _names("numpy __array__ __dlpack__")
-_READS_MEMORY = _SHARES_MEMORY | _names("tolist data_ptr")
+READS_MEMORY = _SHARES_MEMORY | _names("tolist data_ptr")
+_SHOWS_MEMORY = _names("__repr__ __format__ __deepcopy__ __reduce_ex__ storage untyped_storage")
 _READS_LISTS = _names("tensor as_tensor asarray new_tensor")
 _MOST_LOGGED_VALUES = 16
 
@@ -52,16 +54,6 @@ class Forcing(NamedTuple):
     extreme: Callable[[Tensor], Tensor]
 
 
-def _tensors(values: Any) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple) and value and not isinstance(value[0], int):
-            found += _tensors(value)
-    return found
-
-
 class Trail(Shadows):
     """While its modes are on, each operator's results get marks, and ``log`` grows."""
 
@@ -71,18 +63,23 @@ class Trail(Shadows):
         self.modes = Modes(OperatorMode(self.run_operator), FunctionMode(self.run_function))
         self.before_write: Callable[[Tensor], None] = lambda tensor: None
         self.forcing: Forcing | None = None
-        self._propagation = Propagation(self.here)
+        self.runner = AT_ONCE
+        self._propagation = Propagation(self.here, self._before_measuring)
         self._memory = Memory()
         self._calling, self._only_looks = "", False
 
     @contextmanager
-    def following(self, batch: Batch, log: Log) -> Iterator[None]:
-        before, (self.batch, self.log) = (self.batch, self.log), (batch, log)
+    def following(self, batch: Batch, log: Log, runner: Runner = AT_ONCE) -> Iterator[None]:
+        before = self.batch, self.log, self.runner
+        self.batch, self.log, self.runner = batch, log, runner
         try:
             with self.modes.switched(True):
                 yield
         finally:
-            self.batch, self.log = before
+            self.batch, self.log, self.runner = before
+
+    def _before_measuring(self, name: str, tensors: list[Tensor]) -> None:
+        self.runner.before_read(name, tensors)
 
     def run_function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Operators do not show what Python reads straight from a tensor's memory."""
@@ -90,16 +87,22 @@ class Trail(Shadows):
         # one_hot reads the labels' range only to check it, once it is told how many there are.
         is_told = name == "one_hot" and [*args[1:], kwargs.get("num_classes", -1)][0] != -1
         self._only_looks = is_told or name in ("__repr__", "__format__")
-        if name in _READS_MEMORY or name in _READS_LISTS or name == "__set__":
+        if name in READS_MEMORY or name in _READS_LISTS or name == "__set__":
             with torch._C.DisableTorchFunction():
                 args = self._read_directly(name, args)
+        elif name in _SHOWS_MEMORY:
+            with torch._C.DisableTorchFunction():
+                self.runner.before_read(name, args[:1])
         return func(*args, **kwargs)
 
     def _read_directly(self, name: str, args: Any) -> Any:
         if name in _READS_LISTS:
             lists = [arg for arg in args if isinstance(arg, list | tuple)]
-            return self._escape(name, _tensors(lists), args)
+            self.runner.before_read(name, tensors_among(lists))
+            return self._escape(name, tensors_among(lists), args)
+        self.runner.before_read(name, tensors_among(args))
         if name != "tolist":
+            self.runner.before_write(name, args[0])
             self.before_write(args[0])
         return args if name == "__set__" else self._escape(name, args[:1], args)
 
@@ -140,29 +143,29 @@ class Trail(Shadows):
         if type(func) is not torch._ops.OpOverload and isinstance(
             func, torch._ops.HigherOrderOperator
         ):
-            return self._lose_track(func.__name__, func(*args, **kwargs))
+            return self._lose_track(func.__name__, self.runner.run(func, args, kwargs))
         operator = operator_of(func)
         name = operator.name
         if operator.is_view and name != "lift_fresh":
             if log.arranged_by and name in _CUTS and self._calling in _USERS_CUTS:
                 self._note_cut(operator.bound(args, kwargs))
-            return func(*args, **kwargs)
+            return self.runner.run(func, args, kwargs)
         if operator.is_pointwise or name in _TAKES_NUMBERS:
             self._note_numbers(name, [arg for arg in args if isinstance(arg, int | float)])
         elif log.details is not None and name in ("arange", "linspace"):
             log.details.numbers.append((self.here(name), list(args)))
-        written = _written(operator, args, kwargs)
+        written = operator.written(args, kwargs)
         for tensor in written:
             self.before_write(tensor)
         if operator.is_collective:
             log.crosses_ranks = True
-            result = func(*args, **kwargs)
+            result = self.runner.run(func, args, kwargs)
             return result if func.namespace == "c10d" else self._untraced(name, result)
         # bernoulli(p) and normal(mean) do read their first argument; their in-place forms do not.
         reads_parameters = name in ("bernoulli", "normal") and not written
         skips_first = name in _CONSTANT or (name in _UNTRACED and not reads_parameters)
         sources = [value for key, value in kwargs.items() if key not in operator.out_names]
-        inputs = _tensors([*args[skips_first:], *sources])
+        inputs = tensors_among([*args[skips_first:], *sources])
         entries = list(map(self.entry, inputs))
         if any(entries):
             is_usual = (
@@ -176,7 +179,7 @@ class Trail(Shadows):
                 )
             if readings := list(filter(None, map(self.read, inputs))):
                 return self._run_on_marked(operator, args, kwargs, readings, written)
-        result = func(*args, **kwargs)
+        result = self.runner.run(func, args, kwargs)
         if name in _UNTRACED or (
             self.batch.has_sparse_tensors and not all(map(is_followable, inputs))
         ):
@@ -198,8 +201,8 @@ class Trail(Shadows):
         inputs: list[Tensor],
         written: list[Tensor],
     ) -> Any:
-        result = operator.func(*args, **kwargs)
-        outputs, key = _tensors([result]), None
+        result = self.runner.run(operator.func, args, kwargs)
+        outputs, key = tensors_among([result]), None
         if all(map(fills_its_storage, outputs)) and len(written) <= 1:
             given = [entry and entry.shadow for entry in entries]
             key = operator, *given, *kwargs, outline((args, [*kwargs.values()], outputs))
@@ -226,19 +229,22 @@ class Trail(Shadows):
             shapes = {tuple(r.tensor.shape): r.marks for r in readings if r.marks.size > 1}
             self.log.details.marks_by_shape |= shapes
         if operator.returns_numbers:
-            result = func(*self._escape("item", [r.tensor for r in readings], args), **kwargs)
+            args = self._escape("item", [r.tensor for r in readings], args)
+            result = self.runner.run(func, args, kwargs)
             self.log.operations += [result] if isinstance(result, bool) else []
             return result
         if name in _LISTING or (name == "nonzero" and readings[0].meeting):
             self._note_arrangement(name)
             args = self._escape(name, [readings[0].tensor], args)
-            return self._lose_track(name, func(*args, **kwargs))
+            return self._lose_track(name, self.runner.run(func, args, kwargs))
         readings = self._without_offsets(operator, args, kwargs, readings)
         if not readings:
-            return func(*args, **kwargs)
+            return self.runner.run(func, args, kwargs)
         if written and rule_for(operator) is None:
             return self._measure_then_run(operator, args, kwargs, readings, written)
-        return self._mark_results(operator, args, kwargs, readings, written, func(*args, **kwargs))
+        return self._mark_results(
+            operator, args, kwargs, readings, written, self.runner.run(func, args, kwargs)
+        )
 
     def _mark_results(
         self,
@@ -249,7 +255,7 @@ class Trail(Shadows):
         written: list[Tensor],
         result: Any,
     ) -> Any:
-        func, name, outputs = operator.func, operator.name, _tensors([result])
+        func, name, outputs = operator.func, operator.name, tensors_among([result])
         if not all(map(is_followable, outputs)):
             return self._lose_track(name, result)
         if name in movement.ARRANGING or (operator.decides_shape and _has_mask(args)):
@@ -259,10 +265,14 @@ class Trail(Shadows):
                 self._note_arrangement(name)
         if not any(map(Tensor.numel, outputs)):
             return result
+        if rule_for(operator) not in BY_SHAPES:  # Its rule may look at the indices.
+            given = tensors_among([*args, *kwargs.values(), *outputs])
+            indices = [x for x in given if not x.is_floating_point()]
+            self.runner.before_read(name, indices if rule_for(operator) else [])
         found, entry, meeting = self._propagation.through(operator, args, kwargs, readings, outputs)
         if meeting is not None and self.forcing is not None and not written:
             result = func(*self._forced(meeting, readings, args), **kwargs)
-            outputs = _tensors([result])
+            outputs = tensors_among([result])
         if written and rule_for(operator) is arithmetic.batch_norm:
             outputs, found = outputs + written, found + [found[1]] * len(written)
         if name == "_cudnn_rnn":  # Its last result is the parameters' own memory.
@@ -283,13 +293,13 @@ class Trail(Shadows):
     ) -> Any:
         """Measuring reruns the operator, so it must come before the inputs are overwritten."""
         if not all(map(is_followable, written)):
-            return self._lose_track(operator.name, operator.func(*args, **kwargs))
+            return self._lose_track(operator.name, self.runner.run(operator.func, args, kwargs))
         found, entry, _ = self._propagation.through(operator, args, kwargs, readings, written)
-        result = operator.func(*args, **kwargs)
+        result = self.runner.run(operator.func, args, kwargs)
         for tensor, marks in zip(written, found, strict=True):
             self.mark(tensor, mk.fitted(marks, tensor.shape), entry)
         everything = mk.joined(mk.joined_over(reading.marks).reshape(()) for reading in readings)
-        for other in _tensors([result]):
+        for other in tensors_among([result]):
             if not any(other is tensor for tensor in written):
                 origin = entry.origin or self.here(operator.name)
                 self.mark(other, mk.fitted(everything, other.shape), entry._replace(origin=origin))
@@ -331,7 +341,7 @@ class Trail(Shadows):
         self.batch.is_reordered = True
 
     def _untraced(self, name: str, result: Any) -> Any:
-        for tensor in _tensors([result]):
+        for tensor in tensors_among([result]):
             self.mark(tensor, None, Entry(self.batch))
             if name == "lift_fresh":
                 if tensor.numel() <= _MOST_LOGGED_VALUES and is_followable(tensor):
@@ -339,26 +349,17 @@ class Trail(Shadows):
                 elif self.batch.has_python_values or self.log.escapes:
                     self.log.gaps.append(self.here("a tensor made from Python's values"))
             elif name in _UNTRACED and "empty" not in name and tensor.numel() == 1:
+                self.runner.before_read(name, [tensor])
                 self.log.draws[self.here(name)] = tensor.clone()
         return result
 
     def _lose_track(self, name: str, result: Any) -> Any:
         self.log.gaps.append(self.here(name))
-        for tensor in _tensors([result]):
+        for tensor in tensors_among([result]):
             self.batch.has_sparse_tensors |= not is_followable(tensor)
             self.mark(tensor, None, Entry(self.batch))
         return result
 
 
-def _written(operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    if "batch_norm" in operator.name and rule_for(operator) is arithmetic.batch_norm:
-        given = operator.bound(args, kwargs)  # Its schema does not own up to these.
-        return _tensors([given["running_mean"], given["running_var"]] * given["training"])
-    if not operator.writes:
-        return []
-    given = operator.bound(args, kwargs)
-    return _tensors([given[name] for name in operator.writes])
-
-
 def _has_mask(args: Any) -> bool:
-    return any(tensor.dtype == torch.bool for tensor in _tensors(args[1:]))
+    return any(tensor.dtype == torch.bool for tensor in tensors_among(args[1:]))

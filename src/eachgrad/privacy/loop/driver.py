@@ -56,7 +56,7 @@ class Loop:
         self._watch = Watch()
         team.splits_by_index = True  # One rank's loop may read its loader more than another's.
         self.run = Run(mechanism, optimizer, records, team, ledger, seed, self._watch)
-        self.recorder = Recorder(team.model, self._watch, batch_dim, self)
+        self.recorder = Recorder(team.model, self._watch, batch_dim, self, self.run.tracer)
         self.recorder.undo.enter_context(team.bypassing_wrappers())
         self.before_adding: Callable[[], None] = lambda: None  # It may replace the mechanism.
         self._mean = mean
@@ -314,7 +314,7 @@ class Loop:
             call.unscale(scale, divisor)
             forward = partial(call.losses, len(indices), self._mean, step.parameters)
             program = self._program(ticket, step, scale, divisor)
-            self.run.add(step, indices, followed, forward, program)
+            self.run.add(step, indices, followed, forward, program, call.traced)
         self._feedback.check(ticket.tape, numbers, self._watch, scale, self.run.mechanism)
         self._has_state = bool(step.model_state)
 

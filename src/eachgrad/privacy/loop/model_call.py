@@ -16,6 +16,7 @@ from eachgrad.errors import EachgradError
 from eachgrad.graph import nodes
 from eachgrad.precision import widened
 from eachgrad.privacy.containers import map_tensors, tensors_in
+from eachgrad.privacy.tracing.passes import TracedPass
 
 _FLOAT16_BOOST = 2.0**15
 
@@ -40,8 +41,14 @@ def _ignore(call: "ModelCall") -> None:
 class ModelCall:
     """The outputs of one call of the model, with their graph, and what backward has sent them."""
 
-    def __init__(self, outputs: list[Tensor], batch_dim: int, model: nn.Module) -> None:
-        self.outputs = outputs
+    def __init__(
+        self,
+        outputs: list[Tensor],
+        batch_dim: int,
+        model: nn.Module,
+        traced: TracedPass | None = None,
+    ) -> None:
+        self.outputs, self.traced = outputs, traced
         # In float16, the gradient of a mean would underflow, or overflow under a GradScaler.
         self.widens = any(output.dtype == torch.float16 for output in outputs) and any(
             p.requires_grad and p.dtype != torch.float16 for p in model.parameters()
@@ -78,6 +85,7 @@ class ModelCall:
     def release(self) -> None:
         """Free the graph, which the user's loss would otherwise keep alive."""
         self.outputs, self.cotangents, self.on_backward = [], {}, _ignore
+        self.traced = None
 
     def _batched(self) -> list[Tensor]:
         """The outputs that the loss reads; for the model's own loss, the first one beside it."""

@@ -15,12 +15,15 @@ from eachgrad.privacy.containers import leaves, map_tensors, tensors_in
 from eachgrad.privacy.flow import marks as mk
 from eachgrad.privacy.flow.log import Log
 from eachgrad.privacy.flow.places import user_line
+from eachgrad.privacy.flow.runner import AT_ONCE
 from eachgrad.privacy.flow.shadows import Entry
 from eachgrad.privacy.flow.trail import Trail
 from eachgrad.privacy.loop.model_call import ModelCall, record_dim, with_gradients
 from eachgrad.privacy.loop.tape import Call, Kind
 from eachgrad.privacy.loop.tickets import Ticket
 from eachgrad.privacy.loop.watch import Watch, unwatched
+from eachgrad.privacy.tracing.passes import TracedPass, begin
+from eachgrad.privacy.tracing.tracer import Tracer
 
 
 class Hook:
@@ -44,6 +47,7 @@ class _Running(NamedTuple):
     ticket: Ticket | None
     taped: Call | None
     is_padded: bool
+    traced: TracedPass | None
 
 
 class Listener(Protocol):
@@ -59,12 +63,14 @@ class Listener(Protocol):
 class Recorder:
     """Keeps the calls of the model that backward has reached, each with its batch's ticket."""
 
-    def __init__(self, model: nn.Module, watch: Watch, batch_dim: int, loop: Listener) -> None:
+    def __init__(
+        self, model: nn.Module, watch: Watch, batch_dim: int, loop: Listener, tracer: Tracer
+    ) -> None:
         for hook in list(model._forward_hooks.values()):
             if isinstance(hook, Hook) and hook.method is not None:
                 hook.method.__self__.cleanup()  # type: ignore[attr-defined]
         self._model, self._watch, self._batch_dim = model, watch, batch_dim
-        self._loop = loop
+        self._loop, self._tracer = loop, tracer
         self.reached: dict[ModelCall, Ticket | None] = {}
         self._replayed: list[ModelCall] | None = None
         self._running: list[_Running] = []
@@ -110,7 +116,7 @@ class Recorder:
     def _before(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         stack, followed, call, watch = ExitStack(), None, None, self._watch
         ticket = watch.ticket_of(leaves((args, kwargs))) if self._replayed is None else None
-        trains, pads = torch.is_grad_enabled(), False
+        trains, pads, traced = torch.is_grad_enabled(), False, None
         if ticket is not None and not ticket.is_spent:
             _refuse_outer_wrapper()
             self._loop.before_batch(ticket)
@@ -121,11 +127,14 @@ class Recorder:
             ticket.was_trained_on |= trains and model.training
             ticket.was_evaluated = True
             pads = not ticket.piece.indices and self._needs_a_row(args, kwargs)
-            stack.enter_context(followed.following())
+            traced = begin(self._tracer, watch) if trains and ticket.piece.indices else None
+            stack.enter_context(followed.following(AT_ONCE if traced is None else traced.runner))
+            if traced is not None:
+                stack.callback(traced.end_call)
         elif self._replayed is None and (trains or model.training):
             ticket, followed = None, self._follow_other_data(stack, args, kwargs)
         stack.enter_context(watch.not_taping())
-        self._running.append(_Running(stack, followed, ticket, call, pads))
+        self._running.append(_Running(stack, followed, ticket, call, pads, traced))
         if trains and not self.reached and self._replayed is None:
             self._loop.before_first_pass()
         return map_tensors(self._pad, (args, kwargs)) if pads else None
@@ -166,13 +175,14 @@ class Recorder:
     def _after(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         if not self._running:
             return output
-        stack, followed, ticket, taped, is_padded = self._running.pop()
+        stack, followed, ticket, taped, is_padded, traced = self._running.pop()
         with stack, torch._C.DisableTorchFunction():
             refusal = None if followed is None else followed.refusal(None)
             if refusal is None:
-                output = self._tapped(
-                    map_tensors(self._cut, output) if is_padded else output, (args, kwargs), ticket
-                )
+                if traced is not None and output is not None:
+                    traced.give_outputs(with_gradients(output))
+                output = map_tensors(self._cut, output) if is_padded else output
+                output = self._tapped(output, (args, kwargs), ticket, traced)
                 if ticket is not None and taped is not None:
                     ticket.tape.note_results(taped, output, [])
         if followed is not None and refusal is not None:
@@ -183,11 +193,13 @@ class Recorder:
             self._watch.settle(stays_on=False)  # The batch may only have been looked at.
         return output
 
-    def _tapped(self, output: Any, inputs: Any, ticket: Ticket | None) -> Any:
+    def _tapped(
+        self, output: Any, inputs: Any, ticket: Ticket | None, traced: TracedPass | None
+    ) -> Any:
         outputs = with_gradients(output) if torch.is_grad_enabled() else []
         if not outputs:
             return output
-        call = ModelCall(outputs, self._batch_dim, self._model)
+        call = ModelCall(outputs, self._batch_dim, self._model, traced)
         if self._replayed is not None:
             self._replayed.append(call)
             return call.tapped(output, inputs, lambda call: None)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from eachgrad.gradients.full_precision import full_precision
 from eachgrad.gradients.result import exact_arithmetic
+from eachgrad.kernels.full_precision import full_precision
 from eachgrad.kernels.masking import masked
 from eachgrad.kernels.noise import add_noise
 from eachgrad.precision import wide_dtype

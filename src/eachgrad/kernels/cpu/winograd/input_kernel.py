@@ -1,7 +1,8 @@
 """The input's gradient: the output's gradient, convolved with the flipped and transposed weight.
 
 A transformed run of the weight is [points, some of depth x outputs, 16 inputs], with the outputs
-filled up with zeros to whole vectors.
+filled up with zeros to whole vectors. The forward pass is the same sum over the weight as it lies,
+so there "outputs" are the channels that are read, and "inputs" those that are written.
 """
 
 from typing import Any
@@ -18,12 +19,12 @@ _ROWS_AHEAD = 4
 
 
 @unrolled
-def _transform_taps(taps: Any, target: Any, stride: Any) -> None:
-    """Flip and transform one vector of [9, 16 inputs]."""
+def _transform_taps(taps: Any, step: Any, target: Any, stride: Any) -> None:
+    """Transform one vector of nine taps, which lie `step` apart."""
     transform_square(
         from_taps,
         3,
-        lambda row, column: v.load(taps, (8 - 3 * row - column) * PANEL),
+        lambda row, column: v.load(taps, step * (3 * row + column)),
         lambda row, column, value: v.store(target + stride * (6 * row), stride * column, value),
     )
 
@@ -37,19 +38,24 @@ def _transform_run(weight: Any, panel: int, first: int, work: InputWork, target:
     tap, output = divmod(first * lanes, outputs)
     for row in range(min(work.run, work.depth * work.output_vectors - first) * lanes):
         inputs = min(PANEL, work.inputs - panel * PANEL) if output < work.outputs else 0
-        source = v.shifted(weight, (output * work.inputs + panel * PANEL + 1) * size - 9 * tap - 9)
-        for line in range(
-            0, PANEL * size, LINE
-        ):  # rows are too far apart for the hardware to guess
-            v.prefetch(source, _ROWS_AHEAD * work.inputs * size + line)
+        if work.is_forward:
+            apart, first_tap, step = work.outputs * size, 0, PANEL
+            source = v.shifted(weight, panel * PANEL * apart + output * size + 9 * tap)
+        else:
+            apart, first_tap, step = size, 8 * PANEL, -PANEL
+            last = (output * work.inputs + panel * PANEL + 1) * size - 9
+            source = v.shifted(weight, last - 9 * tap)
+            for line in range(0, PANEL * size, LINE):  # too far apart for the hardware to guess
+                v.prefetch(source, _ROWS_AHEAD * work.inputs * size + line)
         if inputs == PANEL:
-            v.copy_transposed(source, size, taps, PANEL, PANEL, 9)
+            v.copy_transposed(source, apart, taps, PANEL, PANEL, 9)
         else:
             v.clear(taps, 0, 9 * PANEL // lanes)
             for i in range(inputs):
-                v.copy_values(v.shifted(source, i * size), 1, v.shifted(taps, i), PANEL, 9)
+                v.copy_values(v.shifted(source, i * apart), 1, v.shifted(taps, i), PANEL, 9)
         for i in range(0, PANEL, lanes):
-            _transform_taps(v.shifted(taps, i), v.shifted(target, row * PANEL + i), stride)
+            place = v.shifted(target, row * PANEL + i)
+            _transform_taps(v.shifted(taps, first_tap + i), step, place, stride)
         tap, output = (tap, output + 1) if output + 1 < outputs else (tap + 1, 0)
 
 

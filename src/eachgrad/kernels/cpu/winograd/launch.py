@@ -114,12 +114,24 @@ def sum_of_squares(x: Tensor, g: Tensor, geometry: Geometry) -> Tensor:
 
 def input_grads(g: Tensor, weight: Tensor, padding: Sequence[int], result: Tensor) -> None:
     """Fill `result`, which is contiguous or channels-last, with the input's gradient."""
+    margins = [size - 1 - p for size, p in zip(weight.shape[2:], padding, strict=True)]
+    _correlate(g, weight, margins, result, is_forward=False)
+
+
+def outputs(x: Tensor, weight: Tensor, padding: Sequence[int], result: Tensor) -> None:
+    """Fill `result`, which is contiguous or channels-last, with the convolution of x."""
+    _correlate(x, weight, padding, result, is_forward=True)
+
+
+def _correlate(
+    g: Tensor, weight: Tensor, margins: Sequence[int], result: Tensor, is_forward: bool
+) -> None:
     from eachgrad.kernels.cpu.winograd.input_kernel import input_gradients
 
-    (outputs, inputs, *kernel), lanes = weight.shape, vector_lanes()
+    outputs, inputs, kernel, lanes = g.shape[1], result.shape[1], weight.shape[2:], vector_lanes()
     depth = math.prod(kernel[:-2])
     vectors, panels = ceil_div(outputs, lanes), ceil_div(inputs, PANEL)
-    g, g_image = addressed(g, [size - 1 - p for size, p in zip(kernel, padding, strict=True)])
+    g, g_image = addressed(g, margins)
     image = addressed(result)[1]
     one_chunk = len(g) * tile_count(result.shape) <= _MANY_TILES
     tiling = tiled(image, len(g), _MANY_TILES if one_chunk else _chunk_tiles(depth * outputs))
@@ -131,7 +143,7 @@ def input_grads(g: Tensor, weight: Tensor, padding: Sequence[int], result: Tenso
     tiles_stride = LINE * (tiling.tiles | 1)
     own += tiling.stage_size + POINTS * tiles_stride + depth * vectors * tiling.vector_stride
     sizes = (len(g), outputs, inputs, depth, vectors, panels)
-    work = InputWork(*sizes, groups, slices, run, shared, tiles_stride, own)
+    work = InputWork(*sizes, groups, slices, run, shared, tiles_stride, own, int(is_forward))
     memory = scratch(panels * shared + groups * slices * own)
     arguments = (g, weight.contiguous(), result, memory, g_image, image, tiling, work)
     if shared:

@@ -94,6 +94,7 @@ class InputWork(NamedTuple):
     panel_stride: int  # of the transformed weight; zero if it is transformed as it is needed
     tiles_stride: int  # from one point's products to the next
     scratch: int
+    is_forward: int
 
 
 def ceil_div(size: int, unit: int) -> int:

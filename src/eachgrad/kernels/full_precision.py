@@ -30,6 +30,10 @@ class _FullPrecision:
         self._blocks = 0
         self._undo: list[_Call] = []
 
+    @property
+    def is_on(self) -> bool:
+        return self._blocks > 0
+
     def __enter__(self) -> None:
         with self._lock:
             self._undo += _raise_flags()

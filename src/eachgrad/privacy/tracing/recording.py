@@ -1,0 +1,212 @@
+"""Recording the calls of one pass, or putting them off while they match a pass that is known."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eachgrad.privacy.flow.operation import Operator, operator_of, tensors_among
+from eachgrad.privacy.flow.places import Place
+from eachgrad.privacy.flow.shadows import fills_its_storage
+from eachgrad.privacy.tracing import calls, tuning
+from eachgrad.privacy.tracing.calls import END, INPUT, Call, Line, Outline, Real, Same, Slot
+from eachgrad.privacy.tracing.programs import Program
+from eachgrad.privacy.tracing.slots import Slots, hollow, on, viewable
+
+aten = torch.ops.aten
+
+_PLAIN = (int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+class Untraceable(Exception):
+    """It never leaves this package. The text is the reason."""
+
+
+@dataclass
+class Known:
+    """A line of the passes that have been compiled, and each line that has followed it."""
+
+    line: Line | None = None
+    after: dict[Call, "Known"] = field(default_factory=dict)
+    program: Program | None = None  # Where a stretch ends.
+
+
+@contextmanager
+def as_recorded() -> Iterator[None]:
+    """Calls are recorded below autograd and autocast."""
+    with torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """For a trace's own work in the middle of a pass."""
+    engine = torch._C
+    with engine.DisableTorchFunction(), engine._DisableTorchDispatch(), as_recorded():
+        yield
+
+
+class Recording:
+    """While ``known`` is set, results are hollow. At the first surprise, ``catch_up`` fills them.
+
+    ``is_by_image`` tells whether each slice of a tensor's first dimension is of one record.
+    """
+
+    def __init__(self, known: Known, is_by_image: Callable[[Tensor], bool]) -> None:
+        self.known: Known | None = known
+        self.reason: str | None = None  # Once there is one, nothing more is recorded.
+        self.lines: list[Line] = []
+        self.slots = Slots()
+        self.values: dict[int, Tensor] = {}  # The inputs, and what earlier stretches have left.
+        self.start = 0  # The first line of this stretch.
+        self.is_backward = False  # If so, every call is recorded, and nothing new may come in.
+        self._is_by_image = is_by_image
+
+    def give_up(self, reason: str, name: str | None = None) -> None:
+        """Run what was put off, and everything from now on at once."""
+        if self.reason is None:
+            self.catch_up()
+            place = "" if name is None or self.is_backward else f" ({Place.here(name)})"
+            self.reason, self.values = reason + place, {}
+
+    def catch_up(self) -> None:
+        if self.known is None:
+            return
+        self.known, alive = None, self.unfilled()
+        with unseen():
+            values = dict(self.values)
+            calls.run(calls.needed(self.pending(), list(alive))[0], values)
+            for root, (storage, outline) in alive.items():
+                on(storage, outline, values.pop(root))
+
+    def unfilled(self) -> dict[int, tuple[Any, Outline]]:
+        """The storages of this stretch that something still holds."""
+        return {root: x for root, x in self.slots.alive().items() if root not in self.values}
+
+    def pending(self) -> list[Line]:
+        """The lines of this stretch, after the views that earlier ones took."""
+        views = [line for line in self.lines[: self.start] if line.is_view]
+        return views + [x for x in self.lines[self.start :] if x.call.func not in (INPUT, END)]
+
+    def call(self, func: Any, *args: Any) -> Any:
+        operator = operator_of(func)
+        return self.record(operator, args, {}, tensors_among(args))
+
+    def record(self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        func, reshapes = operator.func, operator.is_view and bool(operator.writes)
+        for tensor in () if reshapes else operator.written(args, kwargs):
+            if not self.slots.is_computed(tensor):
+                self._take_over(tensor)
+        if reshapes and not self.slots.is_computed(args[0]):
+            raise Untraceable("a tensor changes after the model has read it")
+        recorded = _as_view(operator) if reshapes else func
+        call = Call(recorded, self._frozen(args), self._frozen(kwargs.items()))
+        line = self.advance(call)
+        if line is None:
+            result = func(*args, **kwargs)
+            line = self._line(operator, call, args, [] if reshapes else tensors, result)
+        elif line.is_view:
+            with viewable(args[0]):
+                result = func(*args, **kwargs)
+        else:
+            found = [_stand_in(outline, tensors) for outline in line.results]
+            result = found[0] if line.sequence is None else line.sequence(found)
+        self.lines.append(line)
+        for _, place in line.new_slots():
+            self.slots.add(result if line.sequence is None else result[place], True)
+        return result
+
+    def _line(
+        self, operator: Operator, call: Call, args: Any, tensors: list[Tensor], result: Any
+    ) -> Line:
+        sequence = type(result) if isinstance(result, tuple | list) else None
+        results: list[Any] = []
+        for value in [result] if sequence is None else result:
+            same = [n for n, tensor in enumerate(tensors) if tensor is value]
+            if same or not isinstance(value, Tensor):
+                results.append(Same(same[0]) if same else value)
+                continue
+            is_fresh = self.slots.memory(value) is None and not value.storage_offset()
+            if not (operator.is_view or is_fresh) or value.layout is not torch.strided:
+                self.give_up("an operator's result is sparse, or shares memory", operator.name)
+                return Line(call, self.slots.count)
+            results.append(Outline.of(value))
+        has_float = any(type(x) is float for x in args) and not self.is_backward
+        return Line(
+            call,
+            self.slots.count,
+            tuple(results),
+            sequence,
+            operator.is_view,
+            has_effect=not operator.is_view and bool(operator.writes or operator.is_random),
+            is_tunable=tuning.suits(call.func, args, result) and self._is_by_image(args[0]),
+            place=Place.here(operator.name) if has_float else None,
+        )
+
+    def _take_over(self, tensor: Tensor) -> None:
+        """The calls are about to write to a tensor that came in, so they start from a copy."""
+        base = tensor if tensor._base is None else tensor._base
+        is_own = fills_its_storage(base) and base.is_contiguous() and not base.requires_grad
+        if self.slots.memory(base) is not None or not (is_own and base.numel()):
+            raise Untraceable("the model writes to a tensor that it was given")
+        self._adopt(Call(aten.clone.default, (Slot(self.slot(base.clone())),)), base, False)
+        if base is not tensor:
+            view = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+            self._adopt(Call(aten.as_strided.default, (Slot(self.slot(base)), *view)), tensor, True)
+
+    def _adopt(self, call: Call, result: Tensor, is_view: bool) -> None:
+        self.advance(call)
+        self.lines.append(Line(call, self.slots.count, (Outline.of(result),), None, is_view))
+        self.slots.add(result, True)
+
+    def advance(self, call: Call) -> Line | None:
+        """The known line with this call. If there is none, what was put off is run."""
+        known = None if self.known is None else self.known.after.get(call)
+        if known is None:
+            self.catch_up()
+            return None
+        self.known = known
+        return known.line
+
+    def slot(self, tensor: Tensor) -> int:
+        slot = self.slots.find(tensor)
+        if slot is not None:
+            return slot
+        if self.is_backward or self.slots.is_computed(tensor):
+            raise Untraceable("a tensor comes from outside the operators that were seen")
+        call = Call(INPUT, (Outline.of(tensor), isinstance(tensor, nn.Parameter)))
+        self.lines.append(self.advance(call) or Line(call, self.slots.count))
+        slot = self.slots.add(tensor, False)
+        self.values[slot] = tensor
+        return slot
+
+    def _frozen(self, values: Iterable[Any]) -> Any:
+        found: list[Hashable] = []
+        for value in values:
+            if isinstance(value, _PLAIN):
+                found.append(value)
+            elif isinstance(value, Tensor):
+                found.append(Slot(self.slot(value)))
+            elif isinstance(value, list | tuple):
+                found.append(self._frozen(value))
+            elif isinstance(value, float):
+                found.append(Real(repr(float(value))))
+            else:
+                raise Untraceable(f"an operator is given a {type(value).__name__}")
+        return tuple(found)
+
+
+def _as_view(operator: Operator) -> Any:
+    """``unsqueeze`` for ``unsqueeze_``, since the tensor then takes a new slot."""
+    packet = getattr(aten, operator.name)
+    overloads = (operator_of(getattr(packet, name)) for name in packet.overloads())
+    return next(x.func for x in overloads if x.argument_names == operator.argument_names)
+
+
+def _stand_in(result: Any, tensors: list[Tensor]) -> Any:
+    if isinstance(result, Outline):
+        return hollow(result)
+    return tensors[result.place] if isinstance(result, Same) else result

@@ -1,0 +1,96 @@
+"""Which slot each tensor of a pass has, and tensors whose values are still to come."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from eachgrad.privacy.tracing.calls import Outline
+
+
+@dataclass
+class Memory:
+    """One storage. ``root`` is the slot that first had it."""
+
+    root: int
+    outline: Outline
+    is_computed: bool  # By the recorded calls. Otherwise it came in.
+    views: dict[object, int] = field(default_factory=dict)
+
+
+class Slots:
+    """It keeps no tensor alive."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._by_id: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._memories: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
+
+    def memory(self, tensor: Tensor) -> Memory | None:
+        try:
+            return self._memories.get(tensor.untyped_storage())
+        except RuntimeError:  # It is sparse, or a wrapper.
+            return None
+
+    def is_computed(self, tensor: Tensor) -> bool:
+        memory = self.memory(tensor)
+        return memory is not None and memory.is_computed
+
+    def find(self, tensor: Tensor) -> int | None:
+        known = self._by_id.get(id(tensor))
+        if known is not None and known[0]() is tensor:
+            return known[1]
+        memory = self.memory(tensor)  # Autograd and subclasses wrap the same memory anew, unseen.
+        return None if memory is None else memory.views.get(_view_of(tensor))
+
+    def add(self, tensor: Tensor, is_computed: bool) -> int:
+        slot, storage = self.count, tensor.untyped_storage()
+        self.count += 1
+        memory = self._memories.get(storage)
+        if memory is None:
+            memory = self._memories[storage] = Memory(slot, Outline.of(tensor), is_computed)
+        memory.views.setdefault(_view_of(tensor), slot)
+        self._by_id[id(tensor)] = weakref.ref(tensor), slot
+        return slot
+
+    def alive(self) -> dict[int, tuple[Any, Outline]]:
+        """The computed storages that something still holds, by their roots."""
+        found = list(self._memories.items())
+        return {m.root: (storage, m.outline) for storage, m in found if m.is_computed}
+
+
+def _view_of(tensor: Tensor) -> object:
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def hollow(outline: Outline) -> Tensor:
+    """A tensor without memory, which ``on`` can give it later."""
+    tensor = outline.empty()
+    storage: Any = tensor.untyped_storage()
+    storage.promised_bytes = storage.nbytes()
+    storage.resize_(0)
+    return tensor
+
+
+@contextmanager
+def viewable(tensor: Tensor) -> Iterator[None]:
+    """torch checks a view against its storage's size."""
+    storage: Any = tensor.untyped_storage()
+    is_hollow = not storage.nbytes() and hasattr(storage, "promised_bytes")
+    if is_hollow:
+        storage.resize_(storage.promised_bytes)
+    try:
+        yield
+    finally:
+        if is_hollow:
+            storage.resize_(0)
+
+
+def on(storage: Any, outline: Outline, like: Tensor | None = None) -> Tensor:
+    """A tensor of its own over a storage, which gets its memory if it is hollow."""
+    blank = outline._replace(shape=(0,), strides=(1,)).empty()
+    tensor = blank.set_(storage, 0, outline.shape, outline.strides)
+    return tensor if like is None else tensor.copy_(like)

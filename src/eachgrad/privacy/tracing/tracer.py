@@ -1,0 +1,74 @@
+"""What a run knows of its compiled passes, and what it tells the user."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+from torch import nn
+
+from eachgrad.privacy.team import Team
+from eachgrad.privacy.tracing.calls import END, Line
+from eachgrad.privacy.tracing.programs import Program, Programs
+from eachgrad.privacy.tracing.recording import Known
+
+_LOG = logging.getLogger("eachgrad")
+_MOST_KNOWN_LINES = 200_000
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Whether the user has given it, or a part of it, to ``torch.compile``."""
+    return any(
+        module._compiled_call_impl is not None
+        or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+        or "_orig_mod" in module._modules
+        for module in model.modules()
+    )
+
+
+class Tracer:
+    def __init__(self, team: Team) -> None:
+        self.is_asked_for = False
+        self.compiled_passes = 0
+        self.known = Known()
+        self.programs, self.output_programs = Programs(), Programs()
+        self._known_lines = 0
+        self._reasons: Counter[str] = Counter()
+        self._team, self._has_failed = team, False
+
+    def is_on(self) -> bool:
+        team = self._team
+        if self._has_failed or not (self.is_asked_for or is_compiled(team.model)):
+            return False
+        if team.shards_gradients or team.shares_batches:
+            self.fail("the model is sharded over several ranks")
+        return not self._has_failed
+
+    def note(self, reason: str) -> None:
+        """Some reasons hold only the first time, as when an operator's marks are measured."""
+        self._reasons[reason] += 1
+        if self._reasons[reason] == 2:
+            _LOG.warning("eachgrad: the private step runs eagerly, because %s.", reason)
+
+    def has_said(self, reason: str) -> bool:
+        return self._reasons[reason] >= 2
+
+    def fail(self, reason: str, error: Exception | None = None) -> None:
+        if error is not None:
+            _LOG.info("eachgrad: compiled code failed.", exc_info=error)
+            cause = getattr(error, "inner_exception", error)
+            first_line = str(cause).strip().partition("\n")[0]
+            reason += f" ({type(cause).__name__}: {first_line})"
+        self._has_failed, self.known = True, Known()
+        _LOG.warning("eachgrad: the private step runs eagerly from now on, because %s.", reason)
+
+    def learn(self, lines: Sequence[Line], programs: Sequence[Program]) -> None:
+        """From now on, a pass with these lines is put off. Each stretch has its program."""
+        if self._known_lines > _MOST_KNOWN_LINES:
+            self.known, self._known_lines = Known(), 0
+        known, ends = self.known, iter(programs)
+        for line in lines:
+            if line.call not in known.after:
+                known.after[line.call] = Known(line)
+                self._known_lines += 1
+            known = known.after[line.call]
+            known.program = next(ends) if line.call.func == END else None
