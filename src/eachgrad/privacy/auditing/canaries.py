@@ -12,9 +12,9 @@ from torch import Tensor
 
 from eachgrad.errors import InvalidArgument
 from eachgrad.forms.whitened import Axis
-from eachgrad.gradients.full_precision import full_precision
 from eachgrad.gradients.result import exact_arithmetic
 from eachgrad.gradients.whitening import Whitener
+from eachgrad.kernels.full_precision import full_precision
 from eachgrad.precision import wide_dtype
 from eachgrad.privacy.batches import Records
 from eachgrad.privacy.mechanism import Clipper
