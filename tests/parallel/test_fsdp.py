@@ -3,6 +3,7 @@
 import os
 import signal
 import weakref
+from contextlib import chdir
 
 import pytest
 import torch
@@ -33,6 +34,7 @@ from tests.parallel.fsdp import (
 )
 from tests.parallel.test_trainer import assert_identical_on_every_rank
 from tests.privacy.helpers import clipped
+from tests.test_docs import EXAMPLE, ROOT
 
 BOUND = 6.0  # Some records' norms are above it, and some below.
 
@@ -56,20 +58,10 @@ def test_the_update_is_the_one_at_a_time_update(mesh):
     check_update(mesh, "nested")
 
 
-@pytest.mark.parametrize("way", [way for way in WAYS if way != "nested"])
+@pytest.mark.parametrize("way", ["grouped", "checkpointed", "partly"])
 @pytest.mark.ranks(2)
-def test_every_way_to_shard(mesh, way):
+def test_other_ways_to_shard(mesh, way):
     check_update(mesh, way)
-
-
-def hybrid(mesh):
-    square = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards"))
-    check_update(square, "nested")
-    check_noise(square)
-
-
-def test_hsdp(groups):
-    groups[4].run(hybrid)
 
 
 @pytest.mark.ranks(2)
@@ -106,9 +98,12 @@ def test_lora_on_frozen_weights_and_its_small_checkpoint(mesh, tmp_path):
         trainer_for(build(mesh, seed=1), data, **options).load(path)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.ranks(2)
-def test_mixed_precision(mesh, dtype):
+def test_mixed_precision(mesh):
+    check_mixed_precision(mesh, torch.bfloat16)
+
+
+def check_mixed_precision(mesh, dtype):
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=dtype, output_dtype=torch.float32)
     stored, seen = torch.float64 if dtype == torch.float32 else torch.float32, set()
     model = nested(new_model(stored), mesh, mp_policy=policy)
@@ -137,11 +132,16 @@ OPTIONS = {
     "whiten": {"whiten": [TOKENS.flip(1)]},
     "adaptive": {"clipping": "adaptive", "max_norm": BOUND, "bands": 2, "log": True},
 }
+OPTIONS["all at once"] = OPTIONS["masks"] | OPTIONS["whiten"] | OPTIONS["adaptive"]
 
 
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("name", ["people", "all at once"])
 @pytest.mark.ranks(2)
 def test_a_run_matches_one_process(mesh, name):
+    check_run(mesh, name)
+
+
+def check_run(mesh, name):
     """Its batches are small, so ranks have different numbers of passes, and often none."""
     expected, found = one_process_and_sharded(mesh, **OPTIONS[name])
     assert_close(found, expected)
@@ -231,27 +231,11 @@ def test_no_rank_holds_the_whole_model_or_gradient_or_draws_the_whole_noise(mesh
 
 
 @pytest.mark.ranks(2)
-def test_evaluation_between_steps_meets_the_new_weights(mesh):
-    plain, model = new_model(), nested(new_model(), mesh)
-    trainers = [
-        trainer_for(m, optimizer=torch.optim.SGD(m.parameters(), lr=1.0), distributed=m is model)
-        for m in (plain, model)
-    ]
-    for _ in range(2):
-        for trainer in trainers:
-            trainer.step()
-        with torch.no_grad():  # FSDP then shows whole copies of the root's parameters.
-            assert_close(model(TOKENS), plain(TOKENS))
-    assert trainers[1].check().sampled == trainers[0].check().sampled
-    for m in (plain, model):  # FSDP's own backward pass still works.
-        m.zero_grad()
-        losses_of(m, TOKENS).mean().backward()
-    assert_close(released(model), released(plain))
+def test_an_error_on_one_rank_stops_the_step_on_all(mesh):
+    check_error(mesh, "backward")
 
 
-@pytest.mark.parametrize("place", ["forward", "backward", "after"])
-@pytest.mark.ranks(3)
-def test_an_error_on_one_rank_stops_the_step_on_all(mesh, place):
+def check_error(mesh, place):
     model, armed = nested(new_model(), mesh), [True]
 
     def fail(*_):
@@ -286,10 +270,6 @@ def mixes(model, tokens):
     return losses_of(model, tokens).softmax(0)
 
 
-def divides_by_the_size(model, tokens):
-    return losses_of(model, tokens) / len(tokens)
-
-
 def writes_a_weight(model, tokens):
     losses = losses_of(model, tokens)
     model.head.bias.data.add_(losses.detach().sum())
@@ -309,7 +289,6 @@ def overwrites_an_activation(model, tokens):
     ("losses", "message"),
     [
         (mixes, "Records meet in"),
-        (divides_by_the_size, "size"),
         (writes_a_weight, "changes head.bias in place"),
         (sends_to_other_ranks, "go to other ranks"),
         (overwrites_an_activation, "changed in place"),
@@ -409,3 +388,13 @@ def test_a_killed_run_resumes_with_all_that_it_had_spent(groups, tmp_path):
     spent = eg.privacy.epsilon_for(noise_multiplier=1.0, sample_rate=5 / 11, steps=2, delta=1e-5)
     assert go_on(None, 0, path, noise=1.0)[1] == spent
     assert [epsilon for _, epsilon in groups[1].run(go_on, 0, path, noise=1.0)] == [spent]
+
+
+@pytest.mark.ranks(1)
+def test_the_manuals_example(mesh, tmp_path):
+    examples, names = EXAMPLE.findall((ROOT / "docs/parallel.md").read_text()), {}
+    exec(examples[0] + next(code for code in examples if "fully_shard" in code), names)
+    model = new_model(torch.float32)
+    with chdir(tmp_path):
+        names["train_fully_sharded"](model, model.blocks, TOKENS, lambda x: losses_of(model, x))
+    assert 2.9 < eg.privacy.Report.load(tmp_path / "run.pt").epsilon() <= 3

@@ -23,9 +23,14 @@ from eachgrad.parallel._ranks import checksum
 @contextmanager
 def unseen() -> Iterator[None]:
     """Fetching a weight is no part of the user's code, so no mode may follow or change it."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # noqa: SIM117
-        with torch.inference_mode(False), torch.no_grad():
-            yield
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
 
 
 class _View(NamedTuple):
