@@ -21,10 +21,11 @@ def save(
     module_state: Mapping[str, Any],
     parts: Parts,
     extras: Mapping[str, Any],
+    report: Mapping[str, Any],
 ) -> None:
     states = {f"{name}_state_dict": part.state_dict() for name, part in parts.items() if part}
     contents = checkpoint.plain({**extras, **states}) | {
-        _HEADER: {"format": _FORMAT, "version": _VERSION},
+        _HEADER: {"format": _FORMAT, "version": _VERSION, "report": report},
         _ACCOUNTANT: accountant.state_dict(),
         "module_state_dict": module_state,
     }

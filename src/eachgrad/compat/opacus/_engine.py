@@ -251,7 +251,8 @@ class PrivacyEngine:
             )
         state = module.state_dict(**(module_state_dict_kwargs or {}))
         parts = _parts(optimizer, noise_scheduler, grad_clip_scheduler)
-        _checkpoints.save(path, self.accountant, state, parts, checkpoint_dict or {})
+        extras, report = checkpoint_dict or {}, self.report().to_dict()
+        _checkpoints.save(path, self.accountant, state, parts, extras, report)
 
     def load_checkpoint(
         self,
