@@ -145,6 +145,15 @@ def test_a_grad_scaler_is_divided_out_of_every_batch():
             loop.optimizer.zero_grad()
     loop.check([3, 3], [6, 6])
 
+    def scale_by_hand():
+        for n, batch in enumerate(loop.loader, 1):
+            (loop.loss(batch) * scaler.get_scale()).backward()
+            if n == 3:
+                scaler.step(loop.optimizer)
+
+    with pytest.raises(EachgradError, match="did not see it scale"):
+        scale_by_hand()
+
 
 def test_each_batch_is_charged_and_brings_its_own_noise():
     """A record may be in all four batches, so one batch's noise would not cover it."""

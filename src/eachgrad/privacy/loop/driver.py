@@ -255,7 +255,7 @@ class Loop:
         ticket.was_trained_on = True
         step, divisor = self._step_of(piece), 1
         if not self._has_pieces and (self._window or self._rhythm.accumulates or not is_step):
-            scale = loss_scaling.scale_on(ticket.tape)
+            scale = loss_scaling.scale_on(ticket.tape, is_expected=scale is not None)
             divisor = divisor_of(ticket.tape) if self._mean else 1
         self._add_gradients(step, call, ticket, scale, divisor)
         tickets.use(ticket)

@@ -35,9 +35,14 @@ def calling_scaler() -> GradScaler | None:
     return next(filter(None, map(scaler_of, islice(frames(), _NEAR))), None)
 
 
-def scale_on(tape: Tape) -> Tensor | None:
+def scale_on(tape: Tape, is_expected: bool) -> Tensor | None:
     """What a ``GradScaler`` has multiplied the loss by, for a batch that has no step of its own."""
     scaler = next(filter(None, (call.scaler for call in tape.leading_to(Kind.BACKWARD))), None)
+    if scaler is None and is_expected:
+        raise EachgradError(
+            "A GradScaler takes this step, but eachgrad did not see it scale the loss, so the "
+            "accumulated gradients cannot be unscaled. Write scaler.scale(loss / k).backward()."
+        )
     return None if scaler is None else scaler._check_scale_growth_tracker("scale")[0]
 
 
