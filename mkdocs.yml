@@ -4,7 +4,12 @@ nav:
   - Overview: index.md
   - Per-sample gradients: per-sample.md
   - Private training: private-training.md
+  - More accuracy for each ε: mechanisms.md
+  - The log and the report: report.md
   - The guarantee: guarantee.md
+  - Frameworks: frameworks.md
+  - Hugging Face: transformers.md
+  - Lightning: lightning.md
   - Curvature: curvature.md
   - Layers: layers.md
   - Several processes: parallel.md

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from tests.privacy.fashion_files import write_fashion_files
+from tests.privacy.test_examples import write_volumes
 
 
 def test_flipped_labels_are_found(run_example, tmp_path):
@@ -30,10 +31,19 @@ def language_model(tmp_path):
 def test_private_lora_learns_from_records_of_any_length(run_example, language_model, tmp_path):
     lines = [" ".join("abcabc"[: 1 + index % 6]) for index in range(300)]
     (tmp_path / "text").write_bytes("\r\n\r\n".join(lines).encode("utf-8-sig"))
-    out = run_example("private_lora.py", "--model", language_model, "--text", "text")
+    steps = "--batch-size", 64, "--accumulation", 1, "--epochs", 2
+    out = run_example("private_lora.py", "--model", language_model, "--text", "text", *steps)
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", out).groups())
     assert "270 for training" in out
     assert after < before
     assert (tmp_path / "outputs/lora/adapter_model.safetensors").exists()
+    assert (tmp_path / "outputs/lora/privacy.json").exists()
     with pytest.raises(SystemExit, match="UTF-8"):
         run_example("private_lora.py", "--text", "missing")
+
+
+def test_private_monai_counts_slices(run_example, tmp_path):
+    image, mask = write_volumes(tmp_path)
+    out = run_example("private_monai.py", "--image", image, "--mask", mask, "--epochs", 1)
+    assert "16 tiles of 8 slices" in out
+    assert 7.9 < float(re.search(r"ε = ([\d.]+)", out)[1]) <= 8

@@ -22,6 +22,7 @@ ONLY_CONSTRUCTED = {"Form", "Dense", "Outer", "Rows"}
 def public_modules():
     drop_ins = pkgutil.walk_packages(eachgrad.compat.__path__, "eachgrad.compat.")
     names = [f"eachgrad{name}" for name in PACKAGES]
+    names += ["eachgrad.integrations.lightning", "eachgrad.integrations.transformers"]
     return names + sorted(module.name for module in drop_ins if "._" not in module.name)
 
 

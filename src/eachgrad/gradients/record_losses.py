@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -48,7 +50,7 @@ class _PerRecord(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         leaves, structure = tree_flatten(args)
         places = [n for n, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim]
-        tensors = [_as_autocast_would(leaves[place]) for place in places]
+        tensors = [as_autocast_would(leaves[place]) for place in places]
         if len({len(tensor) for tensor in tensors}) != 1:
             raise InvalidArgument(
                 f"The positional arguments' tensors have shapes {[list(x.shape) for x in tensors]}"
@@ -78,8 +80,7 @@ class _PerRecord(nn.Module):
 
 def _vectorised(loss_of: Callable[..., Tensor], tensors: list[Tensor]) -> Tensor | None:
     """None if the criterion cannot run under vmap, as when it branches on a value."""
-    # vmap drops a tensor's class. MONAI's only carries notes, but another's may do arithmetic.
-    if any(type(x) is not Tensor and type(x).__name__ != "MetaTensor" for x in tensors):
+    if not all(map(can_map, tensors)):
         return None
     versions = [(x, x._version) for x in tensors if x.requires_grad]
     try:
@@ -97,7 +98,12 @@ def _vectorised(loss_of: Callable[..., Tensor], tensors: list[Tensor]) -> Tensor
     return losses
 
 
-def _as_autocast_would(tensor: Tensor) -> Tensor:
+def can_map(tensor: Tensor) -> bool:
+    """vmap drops a tensor's class. MONAI's only carries notes, but another's may do arithmetic."""
+    return type(tensor) is Tensor or type(tensor).__name__ == "MetaTensor"
+
+
+def as_autocast_would(tensor: Tensor) -> Tensor:
     """Autocast computes losses in float32, but vmap takes them apart before it sees them."""
     kind = tensor.device.type
     is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
@@ -115,25 +121,30 @@ def _scalar(loss: object) -> Tensor:
 
 
 class _OneRecord(TorchFunctionMode):
-    """Spells a few calls so that vmap can run them. Their values stay the same."""
-
     def __init__(self, like: Tensor) -> None:
-        self._like = like
-        self._is_mapped = torch._C._functorch.is_batchedtensor(like)
+        self._like = like if _functorch.is_batchedtensor(like) else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _CLASS_LOSSES:
-            return _class_loss(func, _CLASS_LOSSES[func].bind(*args, **kwargs).arguments)
-        if not self._is_mapped:
-            return func(*args, **kwargs)
-        # One-hot labels are often scattered into zeros, of which each record then needs its own.
-        if func is Tensor.scatter_:
-            return args[0].copy_(Tensor.scatter(*args, **kwargs))
-        result = func(*args, **kwargs)
-        if func is torch.zeros and not result.requires_grad and "out" not in kwargs:
-            return self._like.new_zeros(result.shape, dtype=result.dtype, device=result.device)
-        return result
+        return for_one_record(func, args, kwargs or {}, self._like)
+
+
+def for_one_record(func: Any, args: Any, kwargs: dict[str, Any], mapped: Tensor | None) -> Any:
+    """Make a torch call, spelt so that vmap can run it. Under vmap, give any ``mapped`` tensor."""
+    if func in _CLASS_LOSSES:
+        return _class_loss(func, _CLASS_LOSSES[func].bind(*args, **kwargs).arguments)
+    if mapped is None:
+        return func(*args, **kwargs)
+    if func is Tensor.scatter_:
+        return args[0].copy_(Tensor.scatter(*args, **kwargs))
+    result = func(*args, **kwargs)
+    # Labels are often scattered into zeros, and losses added to one. Each record needs its own.
+    is_zero = func is torch.zeros or (
+        func is torch.tensor and args and type(args[0]) is float and not args[0]
+    )
+    if is_zero and not result.requires_grad and "out" not in kwargs:
+        device = result.device if result.ndim else mapped.device  # Any device takes a CPU scalar.
+        return mapped.new_zeros(result.shape, dtype=result.dtype, device=device)
+    return result
 
 
 def _class_loss(loss: Callable[..., Tensor], given: dict[str, Any]) -> Tensor:
@@ -143,9 +154,32 @@ def _class_loss(loss: Callable[..., Tensor], given: dict[str, Any]) -> Tensor:
     is_legacy = given.get("size_average") is not None or given.get("reduce") is not None
     if labels.is_floating_point() or is_legacy or not is_mean:
         return loss(**given)
-    total = widened(loss(**given | {"reduction": "none"})).sum()
+    total = _summed(loss, given | {"reduction": "none"})
     counts = labels != given.get("ignore_index", -100)
     if weight is not None:
         counts = weight[labels.long() * counts] * counts
     count: Tensor = counts.sum(dtype=total.dtype)
-    return total / count.masked_fill(count == 0, 1)
+    return total / (count.clamp(min=1) if weight is None else count.masked_fill(count == 0, 1))
+
+
+def _summed(loss: Callable[..., Tensor], given: dict[str, Any]) -> Tensor:
+    """In one call of torch's kernel for all the records. vmap would take it apart into twenty."""
+    scores, labels, weight = given["input"], given["target"], given.get("weight")
+    level = _functorch.maybe_current_level() or 0
+    is_mapped = [x is not None and _is_mapped(x, level) for x in (scores, labels, weight)]
+    if is_mapped != [True, True, False] or not labels.ndim or len(scores) != len(labels):
+        return widened(loss(**given)).sum()
+    with temporarily_pop_interpreter_stack():
+        scores, labels = records_first(scores), records_first(labels)
+        each = loss(**given | {"input": scores.flatten(0, 1), "target": labels.flatten(0, 1)})
+        return _functorch._add_batch_dim(widened(each).reshape(len(labels), -1).sum(1), 0, level)
+
+
+def _is_mapped(tensor: Tensor, level: int) -> bool:
+    return _functorch.is_batchedtensor(tensor) and _functorch.maybe_get_level(tensor) == level
+
+
+def records_first(mapped: Tensor) -> Tensor:
+    """All the records' values of a tensor of vmap's. Call it with vmap set aside."""
+    values, dim = _functorch.get_unwrapped(mapped), _functorch.maybe_get_bdim(mapped)
+    return values.movedim(dim, 0) if dim else values

@@ -11,9 +11,12 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
     Dataset,
     IterableDataset,
+    RandomSampler,
+    SequentialSampler,
     Subset,
     TensorDataset,
     default_collate,
@@ -61,6 +64,19 @@ def dataset_size(dataset: Any) -> int:
             "Use torch.utils.data.StackDataset(**columns)."
         )
     return len(dataset)
+
+
+def require_plain_batches(name: str, batcher: Any, size: int, *also: type) -> None:
+    """Refuse a batch sampler that prefers some items, or leaves some out. ``also`` do neither."""
+    sampler: Any = batcher.sampler if type(batcher) is BatchSampler else batcher
+    is_plain = type(sampler) in (RandomSampler, SequentialSampler, *also)
+    is_plain &= batcher is not sampler and not getattr(sampler, "replacement", False)
+    if is_plain and len(getattr(sampler, "dataset", sampler)) == size:
+        return
+    raise InvalidArgument(
+        f"{name} draws its batches with {type(sampler).__name__}, which Poisson sampling cannot "
+        "imitate. Build it with only batch_size and shuffle; for part of a dataset, use Subset."
+    )
 
 
 @dataclass(frozen=True)
@@ -122,6 +138,10 @@ class Records(Dataset[Any]):
         """Each read of a dataset with a random transform is another view of the record."""
         with self._generators.following_the_seed():
             return self._views_of(index)
+
+    def first_rows(self) -> list[Any]:
+        """What ``collate_fn`` gets of the first item."""
+        return self.read(0)[:1]
 
     def _views_of(self, index: int) -> Record:
         return [self.dataset[index] for _ in range(self.views)]

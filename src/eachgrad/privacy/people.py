@@ -137,6 +137,9 @@ class PeopleRecords(Records):
             )
         return view if is_monai or all(isinstance(x, Mapping | tuple) for x in view) else [view]
 
+    def first_rows(self) -> list[Any]:
+        return self._rows_of(0, super().first_rows()[0])
+
     def sample(self, requests: list[Request]) -> Request:
         return _request(max((list(r.members) for r in requests), key=len, default=[self._one(0)]))
 
