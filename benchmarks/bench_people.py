@@ -13,7 +13,7 @@ import eachgrad as eg
 from benchmarks.memory import peak_bytes
 from benchmarks.timing import interleaved
 from benchmarks.workloads import WORKLOADS, Workload
-from eachgrad.privacy.user_ids import People
+from eachgrad.privacy.data.user_ids import People
 
 
 def step_of(work: Workload, ids: Any = None, times: int = 1, **options: Any) -> Callable[[], None]:

@@ -19,7 +19,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 # The server imports these once, and every rank is forked from it.
-PRELOADED = ["torch._dynamo", "torch.distributed.checkpoint", "eachgrad.privacy.fully_sharded"]
+PRELOADED = [
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "eachgrad.privacy.processes.fully_sharded",
+]
 
 
 class RankFailed(Exception):

@@ -39,7 +39,7 @@ def seeded_torch():
 def repeatable_keys(monkeypatch):
     """Trainers without a seed still get keys of their own, but the same ones in every test run."""
     entropy = SimpleNamespace(**vars(os) | {"urandom": random.Random(0).randbytes})
-    for module in ("mechanism.keystream", "team"):
+    for module in ("mechanism.keystream", "processes"):
         monkeypatch.setattr(f"eachgrad.privacy.{module}.os", entropy)
 
 

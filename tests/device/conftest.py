@@ -23,7 +23,7 @@ def device(monkeypatch, caplog):
     if torch.cuda.is_available():
         yield "cuda"
     else:
-        monkeypatch.setitem(devices.KINDS, "cpu", devices.Kind.CUDA)
+        monkeypatch.setitem(devices.KINDS, "cpu", devices.DeviceKind.CUDA)
         with interpreting():
             yield "cpu"
     records = caplog.get_records("call")

@@ -26,7 +26,7 @@ class WithoutFloat64(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def another_device(monkeypatch):
-    monkeypatch.setitem(devices.KINDS, "cpu", devices.Kind.OTHER)
+    monkeypatch.setitem(devices.KINDS, "cpu", devices.DeviceKind.OTHER)
 
 
 @pytest.mark.parametrize("name", CASES)

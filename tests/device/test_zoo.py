@@ -42,7 +42,7 @@ def test_float32(name, device):
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
-@pytest.mark.parametrize("route", [routes.Route.GRAM, routes.Route.TWICE])
+@pytest.mark.parametrize("route", [routes.Route.GRAM, routes.Route.RECOMPUTED])
 def test_the_route_changes_nothing(name, route, device, monkeypatch):
     monkeypatch.setattr(routes, "cheapest", lambda *_: route)
     check_clipped_sum(name, device, masked=False)

@@ -48,7 +48,7 @@ def trt(monkeypatch):
     module.Builder().create_builder_config().add_optimization_profile.return_value = 0
     module.Builder().build_serialized_network.return_value = b"engine"
     monkeypatch.setitem(sys.modules, "tensorrt", module)
-    monkeypatch.setattr(engines.Log, "_logger", None)
+    monkeypatch.setattr(engines.BuildLog, "_logger", None)
     return module
 
 

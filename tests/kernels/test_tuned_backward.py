@@ -71,7 +71,7 @@ def test_one_switch_turns_every_tuned_kernel_off():
     tuned = eachgrad.clipped_sum(squares(model, x), model, 0.1)
     with (
         eachgrad.tuned_kernels(False),
-        mock.patch("eachgrad.kernels.cpu.compiling.run_on_team", side_effect=AssertionError),
+        mock.patch("eachgrad.kernels.cpu.compiling.run_on_threads", side_effect=AssertionError),
     ):
         assert "Winograd" not in str(eachgrad.explain(squares(model, x), model))
         stock = eachgrad.clipped_sum(squares(model, x), model, 0.1)

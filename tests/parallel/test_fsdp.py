@@ -19,7 +19,7 @@ from torch.testing import assert_close
 import eachgrad as eg
 from benchmarks.ranks import Group
 from eachgrad.compat.opacus import PrivacyEngine
-from eachgrad.parallel._fsdp import exchange
+from eachgrad.parallel.fsdp import exchange
 from eachgrad.privacy.mechanism.bands import strategy
 from tests.parallel.fsdp import (
     TOKENS,
@@ -218,10 +218,10 @@ def test_no_rank_holds_the_whole_model_or_gradient_or_draws_the_whole_noise(mesh
     options = {"losses": lambda m, x: m(x).sum(1), "noise_multiplier": 1.0}
     trainer = trainer_for(model, torch.randn(6, 4), **options)
     weights, sums, drawn = Alive(), Alive(), []
-    gather, add_up = exchange.Exchange.gather, eg.PerSampleGradients.sum
+    gather, add_up = exchange.ShardExchange.gather, eg.PerSampleGradients.sum
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(exchange, "BUNDLE_VALUES", 1)
-        patch.setattr(exchange.Exchange, "gather", lambda *args: weights.noted(gather(*args)))
+        patch.setattr(exchange.ShardExchange, "gather", lambda *args: weights.noted(gather(*args)))
         patch.setattr(eg.PerSampleGradients, "sum", lambda *args: sums.noted(add_up(*args)))
         patch.setattr("eachgrad.kernels.cpu.noise.add_gaussian", lambda x, *_: drawn.append(len(x)))
         trainer.step()

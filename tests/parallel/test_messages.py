@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import eachgrad as eg
-from eachgrad.parallel._dtensor import gathered
+from eachgrad.parallel.dtensor import gathered
 from tests.parallel.test_trainer import WAYS, small_model, spread, trainer_for
 
 pytestmark = pytest.mark.ranks(2)

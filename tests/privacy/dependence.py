@@ -5,8 +5,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from eachgrad.privacy.flow import marks as mk
-from eachgrad.privacy.flow.log import Batch, Log
-from eachgrad.privacy.flow.shadows import Entry
+from eachgrad.privacy.flow.log import Batch, PassLog
+from eachgrad.privacy.flow.shadows import StorageEntry
 from eachgrad.privacy.flow.trail import Trail
 
 
@@ -25,9 +25,9 @@ def compare_with_definition(function, x, dim):
 
     Records lie along ``dim`` of ``x``. Both counts are None if the trail says that it lost them.
     """
-    records, trail, log = x.shape[dim], Trail(), Log()
+    records, trail, log = x.shape[dim], Trail(), PassLog()
     batch, marked = Batch(records), x.clone()
-    trail.mark(marked, mk.of_rows(records, 1, dim, x.ndim), Entry(batch, is_guess=False))
+    trail.mark(marked, mk.of_rows(records, 1, dim, x.ndim), StorageEntry(batch, is_guess=False))
     with trail.following(batch, log):
         followed = outputs_of(function, marked)
     if log.gaps or log.escapes or log.arranged_by:

@@ -13,7 +13,7 @@ from eachgrad import InvalidArgument
 from eachgrad.cli import main
 from eachgrad.privacy import epsilon_for, noise_for
 from eachgrad.privacy.accounting import Phase, composed_epsilon
-from eachgrad.privacy.composition import epsilon_on_grid
+from eachgrad.privacy.accounting.composition import epsilon_on_grid
 
 
 def spent(noise, rate, steps, delta=1e-5):

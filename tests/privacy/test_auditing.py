@@ -21,8 +21,8 @@ from eachgrad.privacy.auditing import bounds
 from eachgrad.privacy.auditing.bounds import Rates
 from eachgrad.privacy.auditing.scores import Scores
 from eachgrad.privacy.checks.policy import Policy
+from eachgrad.privacy.data.people import PeopleRecords
 from eachgrad.privacy.mechanism import Clipper, Mechanism, PoissonSampler
-from eachgrad.privacy.people import PeopleRecords
 from eachgrad.privacy.run import Run
 from tests.privacy.audited import audited
 from tests.privacy.helpers import small_case, trainer_for, weights

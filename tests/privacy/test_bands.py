@@ -13,8 +13,8 @@ from torch import nn
 
 import eachgrad as eg
 from eachgrad.cli import main
-from eachgrad.privacy import budget, epsilon_for
-from eachgrad.privacy.mechanism import Clipper, GaussianNoise, Mechanism, PoissonSampler
+from eachgrad.privacy import epsilon_for
+from eachgrad.privacy.mechanism import Clipper, GaussianNoise, Mechanism, PoissonSampler, budget
 from eachgrad.privacy.mechanism.bands import strategy
 from tests.privacy.helpers import linear_trainer
 

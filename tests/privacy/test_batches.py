@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, TensorDataset
 
 from eachgrad import PrivateTrainer
-from eachgrad.privacy import batches, transfer
+from eachgrad.privacy.data import batches, transfer
 from eachgrad.privacy.loop import copies
 from tests.privacy.helpers import movement, small_case, trainer_for
 from tests.privacy.opacus_loop import Loop, expected_sum

@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from eachgrad import SamplesInteract
 from eachgrad.privacy.flow import marks as mk
 from eachgrad.privacy.flow import measuring
-from eachgrad.privacy.flow.log import Batch, Log
-from eachgrad.privacy.flow.shadows import Entry
+from eachgrad.privacy.flow.log import Batch, PassLog
+from eachgrad.privacy.flow.shadows import StorageEntry
 from eachgrad.privacy.flow.trail import Trail
 from tests.gradients.device_nodes import like_cuda, like_mps
 from tests.privacy.dependence import compare_with_definition
@@ -58,8 +58,8 @@ def test_marks_need_no_measuring_and_miss_no_record(monkeypatch, name, dim):
 
 def test_what_is_known_of_a_batch_does_not_stick_to_the_weights():
     trail, batch, gru, x = Trail(), Batch(3), nn.GRU(3, 3), torch.randn(3, 3, 3)
-    trail.mark(x, mk.of_rows(3, 1, 1, 3), Entry(batch, suspicion=trail.here("a guess")))
-    with like_cuda(), trail.following(batch, Log()):
+    trail.mark(x, mk.of_rows(3, 1, 1, 3), StorageEntry(batch, suspicion=trail.here("a guess")))
+    with like_cuda(), trail.following(batch, PassLog()):
         assert trail.entry(gru(x)[0]).suspicion is not None
     assert trail.entry(gru.weight_ih_l0) is None
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eachgrad.privacy.flow import marks as mk
-from eachgrad.privacy.flow.log import Batch, Log
-from eachgrad.privacy.flow.shadows import Entry
+from eachgrad.privacy.flow.log import Batch, PassLog
+from eachgrad.privacy.flow.shadows import StorageEntry
 from eachgrad.privacy.flow.trail import Trail
 from tests.privacy.dependence import compare_with_definition, dense_marks
 
@@ -91,8 +91,8 @@ def test_an_operator_without_a_rule_is_measured_once_for_all_batch_sizes():
 
     for records in (3, 40):
         batch, x = Batch(records), torch.randn(records, 40)
-        trail.mark(x, mk.of_rows(records, 1, 0, 2), Entry(batch, is_guess=False))
-        with trail.following(batch, Log()):
+        trail.mark(x, mk.of_rows(records, 1, 0, 2), StorageEntry(batch, is_guess=False))
+        with trail.following(batch, PassLog()):
             y = counted(x)
         assert np.array_equal(trail.read(y).marks, mk.of_rows(records, 1, 1, 2))
     assert calls.count(40) == 1 < calls.count(3)
@@ -130,13 +130,13 @@ def test_views_share_marks_as_they_share_values(shape, writes, reads):
         dim %= view.ndim
         marks = mk.along(mk.of_records(np.arange(view.shape[dim]) + 9 * number), dim, view.ndim)
         view.copy_(torch.from_numpy(marks))
-        trail.mark(view, marks, Entry(batch, is_guess=False))
+        trail.mark(view, marks, StorageEntry(batch, is_guess=False))
     for view in map(viewed, reads):
         assert np.array_equal(dense_marks(trail, view), view.numpy())
 
 
 def test_a_view_in_a_wider_dtype_joins_the_records_in_its_bytes():
     trail, bytes_ = Trail(), torch.zeros(2, 4, dtype=torch.uint8)
-    trail.mark(bytes_, mk.of_rows(2, 2, 1, 2), Entry(Batch(2), is_guess=False))
+    trail.mark(bytes_, mk.of_rows(2, 2, 1, 2), StorageEntry(Batch(2), is_guess=False))
     assert mk.mixed(dense_marks(trail, bytes_.view(torch.int32))).all()
     assert not mk.any_mixed(dense_marks(trail, bytes_.view(torch.int16)))

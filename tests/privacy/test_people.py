@@ -58,12 +58,12 @@ def test_parts_give_what_a_whole_person_does(options):
 
 
 def test_people_whom_the_engine_cannot_separate_go_one_at_a_time(monkeypatch):
-    def only_alone(team, losses, parameters):
+    def only_alone(processes, losses, parameters):
         if len(losses) > 1:
             raise eg.NotSeparable
         return eg.per_sample(losses, parameters)
 
-    monkeypatch.setattr("eachgrad.privacy.team.Team.per_sample", only_alone)
+    monkeypatch.setattr("eachgrad.privacy.processes.Processes.per_sample", only_alone)
     clinic = Clinic(crops=True)
     expected = clipped(clinic.gradients(), 0.5).sum(0)
     trainer = clinic.trainer(max_norm=0.5, micro_batch=6)

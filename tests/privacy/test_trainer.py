@@ -12,7 +12,7 @@ from torch.utils.data import StackDataset, Subset, TensorDataset
 
 from eachgrad import EachgradError, NotSeparable, per_sample
 from eachgrad.privacy import epsilon_for
-from eachgrad.privacy.transfer import to_device
+from eachgrad.privacy.data.transfer import to_device
 from tests.privacy.helpers import (
     clipped,
     gradient_rows,
@@ -81,12 +81,12 @@ def test_a_record_that_is_not_finite_contributes_zero(clipping, poison):
 
 
 def test_a_batch_that_the_engine_cannot_separate_goes_one_record_at_a_time(monkeypatch):
-    def only_alone(team, losses, parameters):
+    def only_alone(processes, losses, parameters):
         if len(losses) > 1:
             raise NotSeparable
         return per_sample(losses, parameters)
 
-    monkeypatch.setattr("eachgrad.privacy.team.Team.per_sample", only_alone)
+    monkeypatch.setattr("eachgrad.privacy.processes.Processes.per_sample", only_alone)
     case = small_case()
     expected = clipped(gradient_rows(case), 1.0).sum(0)
     assert_close(movement(case.model, trainer_for(case, micro_batch=11).step), expected)

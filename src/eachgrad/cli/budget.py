@@ -90,9 +90,9 @@ def add_commands(commands: Any) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     # Here, so that the other commands work without the privacy extra.
-    from eachgrad.privacy import arguments as checks
-    from eachgrad.privacy.budget import Budget
-    from eachgrad.privacy.progress import rounded_up
+    from eachgrad import arguments as checks
+    from eachgrad.privacy.accounting import rounded_up
+    from eachgrad.privacy.mechanism.budget import Budget
 
     if arguments.parameters is not None and arguments.bands is None:
         raise InvalidArgument("--parameters gives the memory of bands. Add --bands auto.")

@@ -15,7 +15,7 @@ from eachgrad.forms import Move, moments
 from eachgrad.gradients.result import exact_arithmetic
 from eachgrad.graph.nodes import Shape
 
-Kind: TypeAlias = Literal["kronecker", "full", "diagonal"]
+BlockKind: TypeAlias = Literal["kronecker", "full", "diagonal"]
 Views: TypeAlias = Sequence[tuple[Move, Shape]]  # From the parameter to the layer's weight.
 Spectrum: TypeAlias = tuple[Tensor, list[Tensor]]
 
@@ -42,7 +42,7 @@ class Block:
 
     def __init__(
         self,
-        kind: Kind,
+        kind: BlockKind,
         factors: tuple[Tensor, ...],
         shape: Sequence[int],
         views: Views = (),

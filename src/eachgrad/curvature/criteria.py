@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from eachgrad.curvature.double_backward import differentiated, recorded_backward
 from eachgrad.curvature.memory import check_room
 from eachgrad.curvature.roots import Blocks, Pointwise, Root, Softmax, blocked, unblocked
 from eachgrad.curvature.trials import keeps_apart, noise
-from eachgrad.curvature.twice import differentiated, recorded_backward
 from eachgrad.errors import InvalidArgument, SamplesInteract
 from eachgrad.graph import nodes
 from eachgrad.graph.walk import Graph

@@ -7,12 +7,12 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from eachgrad.curvature.double_backward import NoSecondDerivative, differentiated, recorded_backward
 from eachgrad.curvature.point import Point
 from eachgrad.curvature.pullback import conformed, pulled_back
 from eachgrad.curvature.stacks import Stack
 from eachgrad.curvature.together import columns_per_pass, stacks_of
 from eachgrad.curvature.trials import noise
-from eachgrad.curvature.twice import NoSecondDerivative, differentiated, recorded_backward
 from eachgrad.gradients import PerSampleGradients
 from eachgrad.gradients.backward import Pass
 from eachgrad.gradients.plan import Plan

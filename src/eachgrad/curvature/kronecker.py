@@ -33,7 +33,7 @@ APPROXIMATIONS = {"expand": Approximation(False, False), "reduce": Approximation
 
 
 @dataclass(frozen=True)
-class Layer:
+class FactoredLayer:
     """The uses of a weight whose gradient is a sum of outer products of inputs and gradients."""
 
     uses: Sequence[Use]
@@ -41,7 +41,7 @@ class Layer:
     gradient: int  # The side of the output's gradients: 0 for the rows, 1 for the columns.
 
     @classmethod
-    def of(cls, form: Form) -> "Layer | None":
+    def of(cls, form: Form) -> "FactoredLayer | None":
         views = []
         while isinstance(form, Moved) and not isinstance(form.move, Piece):
             views.append((form.move, form.inner.shape))
@@ -155,10 +155,10 @@ class BlockSums:
         found = self._blocks
         return {n: found[n] if n in found else self._zeros(n, False) for n in self._parameters}
 
-    def _layer(self, form: Form) -> Layer | None:
-        return Layer.of(form)
+    def _layer(self, form: Form) -> FactoredLayer | None:
+        return FactoredLayer.of(form)
 
-    def _input_factor(self, layer: Layer) -> tuple[Tensor, float]:
+    def _input_factor(self, layer: FactoredLayer) -> tuple[Tensor, float]:
         """The mean outer product of the inputs, and over how many it is."""
         side, positions = 1 - layer.gradient, layer.positions(self._ragged)
         if self._approximation.pools_inputs:
@@ -168,7 +168,7 @@ class BlockSums:
             total, count = layer.second_moment(side, pooled=False), int(positions.sum())
         return total.div_(max(count, 1)), max(count, 1)
 
-    def _add_layer(self, name: str, layer: Layer, every: Layer) -> None:
+    def _add_layer(self, name: str, layer: FactoredLayer, every: FactoredLayer) -> None:
         """``layer`` is that of one column, and ``every`` has the gradients of them all."""
         parameter, side = self._parameters[name], layer.gradient
 

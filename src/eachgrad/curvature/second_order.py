@@ -11,6 +11,11 @@ from torch import Tensor
 
 from eachgrad.curvature.columns import Signs, check_count
 from eachgrad.curvature.cuts import find_cuts
+from eachgrad.curvature.double_backward import (
+    check_twice_differentiable,
+    differentiated,
+    recorded_backward,
+)
 from eachgrad.curvature.half import loss_scale
 from eachgrad.curvature.jacobian import Jacobian
 from eachgrad.curvature.matrix import SymmetricMatrix
@@ -18,7 +23,6 @@ from eachgrad.curvature.memory import zeros_for
 from eachgrad.curvature.point import Point
 from eachgrad.curvature.sums import Squares, shown
 from eachgrad.curvature.trials import keeps_apart
-from eachgrad.curvature.twice import check_twice_differentiable, differentiated, recorded_backward
 from eachgrad.errors import InvalidArgument
 from eachgrad.forms.base import chunks
 from eachgrad.gradients import arguments

@@ -47,7 +47,7 @@ def stacks_of(plan: Plan, cotangents: Tensor) -> dict[str, Stack] | None:
     held: dict[int, Tensor] = {}
 
     def tensors_of_forms(*grads: Tensor) -> tuple[Tensor, ...]:
-        given = _Given(plan, dict(zip(arrived, grads, strict=True)))
+        given = _KnownGradients(plan, dict(zip(arrived, grads, strict=True)))
         forms.update(given.gradients()._source.forms)
         held.update((id(tensor), tensor) for form in forms.values() for tensor in form.tensors())
         return tuple(held.values())
@@ -60,7 +60,7 @@ def stacks_of(plan: Plan, cotangents: Tensor) -> dict[str, Stack] | None:
     return {name: Stack.of(form.map(lambda t: stacked[id(t)])) for name, form in forms.items()}
 
 
-class _Given(Pass):
+class _KnownGradients(Pass):
     """The rules of a pass whose gradients are known."""
 
     def __init__(self, plan: Plan, arrived: Gradients) -> None:

@@ -10,7 +10,7 @@ import torch
 from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.export.conversion import inspect
 from eachgrad.export.forms import MICROSOFT, MICROSOFT_SKIP, STANDARD
-from eachgrad.export.profiles import Shapes, shape_ranges
+from eachgrad.export.profiles import ShapeRanges, shape_ranges
 from eachgrad.export.report import Report
 from eachgrad.export.storage import StrPath, data_files_of, refuse_to_overwrite
 from eachgrad.files import replacing
@@ -25,7 +25,7 @@ def to_tensorrt(
     onnx_path: StrPath,
     engine_path: StrPath,
     *,
-    shapes: Shapes | None,
+    shapes: ShapeRanges | None,
     workspace_bytes: int | None = None,
     tf32: bool = False,
 ) -> Path:
@@ -54,7 +54,7 @@ def to_tensorrt(
     import tensorrt as trt
 
     with replacing(destination) as draft:
-        log = Log()
+        log = BuildLog()
         try:
             builder = trt.Builder(log.logger)
         except (TypeError, RuntimeError) as error:  # The bindings' answer to a null builder.
@@ -122,7 +122,7 @@ def require_tensorrt() -> None:
         raise EachgradError(f"TensorRT {trt.__version__} is too old. {remedy}")
 
 
-class Log:
+class BuildLog:
     """TensorRT's errors, which it logs and does not raise.
 
     It keeps the first logger that it is given for the whole process, so there is one.
@@ -133,7 +133,7 @@ class Log:
 
     def __init__(self) -> None:
         self._messages.clear()
-        Log._logger = self.logger = Log._logger or _recorder(self._messages)
+        BuildLog._logger = self.logger = BuildLog._logger or _recorder(self._messages)
 
     def error(self, message: str) -> EachgradError:
         logged = [f"  TensorRT logged: {line}" for line in self._messages]

@@ -25,9 +25,15 @@ from eachgrad.export.tracing.capture import Capture, capture, tracing_mode
 from eachgrad.export.tracing.conditions import Conditions
 from eachgrad.export.tracing.coverage import conditions_of
 from eachgrad.export.tracing.half import widen_statistics
-from eachgrad.export.tracing.sizes import Dynamic, Sizes, choose_axes, name_sizes, other_inputs
+from eachgrad.export.tracing.sizes import (
+    Dynamic,
+    SymbolicSizes,
+    choose_axes,
+    name_sizes,
+    other_inputs,
+)
 from eachgrad.export.tracing.translation import translate
-from eachgrad.export.verification import Mismatch, Trial, compare
+from eachgrad.export.verification import Mismatch, SizeTrial, compare
 from eachgrad.files import check_writable
 
 _FULL_TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2
@@ -95,7 +101,7 @@ def to_onnx(
     _note_limits(tensorrt_notes(graph) if target == "tensorrt" else [], notes)
     ports = input_ports(graph), output_ports(graph)
 
-    trials: list[Trial] = []
+    trials: list[SizeTrial] = []
     if verify:
         wide = torch.float32 if half else dtype
         trials = _trials(flat, example, captured.sizes, conditions, wide, notes)
@@ -106,7 +112,7 @@ def to_onnx(
         elif tolerance is None:
             tolerance = _HALF_TOLERANCE if half else _FULL_TOLERANCE
 
-    def write(check: Callable[[Path, list[Trial], float | None], list[Comparison]]) -> Report:
+    def write(check: Callable[[Path, list[SizeTrial], float | None], list[Comparison]]) -> Report:
         with writing(graph, path, notes, external_data=external_data) as draft:
             try:
                 comparisons = check(draft, trials, tolerance) if trials else []
@@ -177,7 +183,7 @@ def _refuse_state(changed: Sequence[str]) -> None:
         )
 
 
-def _refuse_lack_of_numbers(trial: Trial) -> None:
+def _refuse_lack_of_numbers(trial: SizeTrial) -> None:
     for name, expected in trial.expected.items():
         if expected.numel() and expected.isnan().all():
             raise InvalidArgument(
@@ -226,16 +232,18 @@ def _note_fixed_sizes(
 def _trials(
     flat: FlatModel,
     example: Sequence[Tensor],
-    sizes: Sizes,
+    sizes: SymbolicSizes,
     conditions: Conditions,
     dtype: torch.dtype | None,
     notes: list[str],
-) -> list[Trial]:
+) -> list[SizeTrial]:
     """PyTorch's results, in ``dtype``, on the example and at the first other size that it takes."""
 
-    def trial(inputs: Sequence[Tensor]) -> Trial:
+    def trial(inputs: Sequence[Tensor]) -> SizeTrial:
         expected = _run_example(flat, [on_cpu(tensor, dtype) for tensor in inputs])
-        return Trial(dict(zip(flat.input_names, inputs, strict=True)), expected, inputs is example)
+        return SizeTrial(
+            dict(zip(flat.input_names, inputs, strict=True)), expected, inputs is example
+        )
 
     with standing_in(flat.model, dtype):
         trials, refused = [trial(example)], False
@@ -254,7 +262,9 @@ def _trials(
     return trials
 
 
-def _compare_centred(draft: Path, trials: list[Trial], tolerance: float | None) -> list[Comparison]:
+def _compare_centred(
+    draft: Path, trials: list[SizeTrial], tolerance: float | None
+) -> list[Comparison]:
     with tempfile.TemporaryDirectory(dir=draft.parent) as folder:
         twin = convert(draft, Path(folder, draft.name), target="onnxruntime")
         return compare(twin.path, trials, tolerance)

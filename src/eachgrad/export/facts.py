@@ -15,7 +15,7 @@ import sympy
 
 from eachgrad.export.editing import MARKER_DOMAIN, Array, attribute, is_op, operand
 
-Dims = tuple[Any, ...]  # SymPy expressions
+SymbolicShape = tuple[Any, ...]  # SymPy expressions
 
 _INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 _LARGEST_COMPUTED = 2**20  # elements
@@ -23,19 +23,19 @@ _LONGEST_SHAPE = 16
 _ANONYMOUS_SIZES = (None, "", "?", "None", "-1")
 
 
-class Facts:
+class GraphFacts:
     """Answers are kept, and stay true while the graph is rewritten into an equal one."""
 
     def __init__(self) -> None:
         self._arrays: dict[ir.Value, Array | None] = {}
-        self._dims: dict[ir.Value, Dims | None] = {}
+        self._dims: dict[ir.Value, SymbolicShape | None] = {}
 
     def constant(self, value: ir.Value | None) -> Array | None:
         """The value's contents, if they are the same in every run."""
         array = None if value is None else self._array(value)
         return None if array is None or array.dtype == object else array
 
-    def dims(self, value: ir.Value) -> Dims | None:
+    def dims(self, value: ir.Value) -> SymbolicShape | None:
         """The value's sizes, or None if even its rank is unknown."""
         if value not in self._dims:
             self._dims[value] = self._find_dims(value)
@@ -62,7 +62,7 @@ class Facts:
             return False
         return all(self.same_size(first, second, axis) for axis in range(len(a)))
 
-    def _find_dims(self, value: ir.Value) -> Dims | None:
+    def _find_dims(self, value: ir.Value) -> SymbolicShape | None:
         declared, derived = _declared(value), self._derive_dims(value)
         if derived is None or (declared is not None and len(declared) != len(derived)):
             return declared
@@ -73,7 +73,7 @@ class Facts:
             )
         )
 
-    def _derive_dims(self, value: ir.Value) -> Dims | None:
+    def _derive_dims(self, value: ir.Value) -> SymbolicShape | None:
         node = value.producer()
         if node is None:
             return None
@@ -90,11 +90,11 @@ class Facts:
             return self._reshaped(node)
         return None
 
-    def _sizes(self, shape: ir.Value) -> Dims | None:
+    def _sizes(self, shape: ir.Value) -> SymbolicShape | None:
         array = self._array(shape)
         return None if array is None else tuple(sympy.sympify(size) for size in array.tolist())
 
-    def _reshaped(self, node: ir.Node) -> Dims | None:
+    def _reshaped(self, node: ir.Node) -> SymbolicShape | None:
         before, asked = self.dims(operand(node, 0)), self._sizes(operand(node, 1))
         if asked is None:
             return None
@@ -156,7 +156,7 @@ def _unknown() -> Any:
     return sympy.Dummy(integer=True, positive=True)
 
 
-def _declared(value: ir.Value) -> Dims | None:
+def _declared(value: ir.Value) -> SymbolicShape | None:
     if value.shape is None:
         return None
     return tuple(_declared_size(size) for size in value.shape)

@@ -6,7 +6,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
 from eachgrad.export.draws import seed_apart
 from eachgrad.export.editing import Names, Splice, attribute, markers, operand, optional_operand
-from eachgrad.export.facts import Facts
+from eachgrad.export.facts import GraphFacts
 from eachgrad.export.forms import CENTRED, INSTANCE, PER_CHANNEL_OPSET, STANDARD
 from eachgrad.export.report import Layer
 
@@ -17,12 +17,12 @@ _CENTRING_ELEMENTS = 64
 
 def describe(model: ir.Model) -> list[Layer]:
     """The marked layers, in the forms in which they were found."""
-    facts = Facts()
+    facts = GraphFacts()
     return [_layer(marker, facts, attribute(marker, "found")) for marker in markers(model)]
 
 
 def lower(model: ir.Model, target: str) -> list[Layer]:
-    facts, names, layers = Facts(), Names(model), []
+    facts, names, layers = GraphFacts(), Names(model), []
     opset = model.opset_imports[""]
     for marker in markers(model):
         norm = _Norm(marker, facts, Splice(marker, names, attribute(marker, "layer")), opset)
@@ -37,11 +37,11 @@ def lower(model: ir.Model, target: str) -> list[Layer]:
     return layers
 
 
-def _channels(marker: ir.Node, facts: Facts) -> int | None:
+def _channels(marker: ir.Node, facts: GraphFacts) -> int | None:
     return facts.size(operand(marker, 0), 1) or facts.size(optional_operand(marker, 1), 0)
 
 
-def _layer(marker: ir.Node, facts: Facts, form: str) -> Layer:
+def _layer(marker: ir.Node, facts: GraphFacts, form: str) -> Layer:
     name, groups, epsilon, found = (
         attribute(marker, key) for key in ("layer", "num_groups", "epsilon", "found")
     )
@@ -49,7 +49,7 @@ def _layer(marker: ir.Node, facts: Facts, form: str) -> Layer:
 
 
 class _Norm:
-    def __init__(self, marker: ir.Node, facts: Facts, splice: Splice, opset: int) -> None:
+    def __init__(self, marker: ir.Node, facts: GraphFacts, splice: Splice, opset: int) -> None:
         self.facts, self.splice, self.opset = facts, splice, opset
         self.x = operand(marker, 0)
         self.scale, self.bias = optional_operand(marker, 1), optional_operand(marker, 2)

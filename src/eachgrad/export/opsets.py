@@ -22,7 +22,7 @@ from eachgrad.export.editing import (
     operand,
     optional_operand,
 )
-from eachgrad.export.facts import Facts
+from eachgrad.export.facts import GraphFacts
 from eachgrad.export.inference import infer_types, without_weights
 from eachgrad.export.storage import locate_external_data, summary
 
@@ -56,7 +56,7 @@ def set_opset(model: ir.Model, opset: int) -> None:
     model.ir_version = needed if opset < current else max(needed, model.ir_version)
 
 
-def _round_as_opset_10(node: ir.Node, facts: Facts, splice: Splice) -> None:
+def _round_as_opset_10(node: ir.Node, facts: GraphFacts, splice: Splice) -> None:
     """Runtimes round a nearest Resize of opset 10 up along the axes that it shrinks.
 
     ONNX's converter rounds down along all, so those axes get a Resize of their own.
@@ -90,7 +90,7 @@ def _move_up(model: ir.Model, opset: int) -> None:
         ) from error
     NameFixPass()(model)
     if current == 10:
-        facts, names = Facts(), Names(model)
+        facts, names = GraphFacts(), Names(model)
         for node in list(model.graph.all_nodes()):
             if is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest":
                 _round_as_opset_10(node, facts, Splice(node, names))
@@ -122,7 +122,7 @@ def _move_down(model: ir.Model, opset: int) -> None:
         InlinePass()(model)
         NameFixPass()(model)
         infer_types(model)
-    current, facts, names = model.opset_imports[""], Facts(), Names(model)
+    current, facts, names = model.opset_imports[""], GraphFacts(), Names(model)
     for node in _standard_nodes(model):
         newest = onnx.defs.get_schema(node.op_type, current)
         oldest = onnx.defs.get_schema(node.op_type, opset)
@@ -198,7 +198,7 @@ def _trim(
     node.resize_inputs(min(len(node.inputs), oldest.max_input))
 
 
-def _take_constant(node: ir.Node, index: int, facts: Facts) -> list[int] | None:
+def _take_constant(node: ir.Node, index: int, facts: GraphFacts) -> list[int] | None:
     """Disconnect an optional input, and return its contents."""
     value = optional_operand(node, index)
     if value is None:
@@ -210,20 +210,20 @@ def _take_constant(node: ir.Node, index: int, facts: Facts) -> list[int] | None:
     return [int(entry) for entry in array.flat]
 
 
-def _rank(value: ir.Value, facts: Facts) -> int:
+def _rank(value: ir.Value, facts: GraphFacts) -> int:
     dims = facts.dims(value)
     if dims is None:
         raise _Inexpressible("the rank of its input is unknown")
     return len(dims)
 
 
-def _reduction(node: ir.Node, facts: Facts, _: Splice) -> None:
+def _reduction(node: ir.Node, facts: GraphFacts, _: Splice) -> None:
     if axes := _take_constant(node, 1, facts):
         node.attributes["axes"] = ir.AttrInt64s("axes", axes)
         node.attributes.pop("noop_with_empty_axes", None)
 
 
-def _split(node: ir.Node, facts: Facts, splice: Splice) -> None:
+def _split(node: ir.Node, facts: GraphFacts, splice: Splice) -> None:
     """Before opset 18, parts were equal or had their sizes given. Now the last may be short."""
     parts = attribute(node, "num_outputs")
     if parts is None:
@@ -243,21 +243,21 @@ def _split(node: ir.Node, facts: Facts, splice: Splice) -> None:
     node.replace_input_with(1, sizes)
 
 
-def _pad(node: ir.Node, facts: Facts, splice: Splice) -> None:
+def _pad(node: ir.Node, facts: GraphFacts, splice: Splice) -> None:
     if (axes := _take_constant(node, 3, facts)) is not None:
         pads = np.zeros((2, _rank(operand(node, 0), facts)), np.int64)
         pads[:, axes] = np.reshape(_take_constant(node, 1, facts) or [], (2, -1))
         node.replace_input_with(1, splice.ints("pads", pads.ravel().tolist()))
 
 
-def _grid_sample(node: ir.Node, facts: Facts, _: Splice) -> None:
+def _grid_sample(node: ir.Node, facts: GraphFacts, _: Splice) -> None:
     if _rank(operand(node, 0), facts) != 4:
         raise _Inexpressible("only two spatial axes were allowed")
     mode = attribute(node, "mode", "linear")
     node.attributes["mode"] = ir.AttrString("mode", mode if mode == "nearest" else f"bi{mode}")
 
 
-def _fourier(node: ir.Node, facts: Facts, _: Splice) -> None:
+def _fourier(node: ir.Node, facts: GraphFacts, _: Splice) -> None:
     (axis,) = _take_constant(node, 2, facts) or [-2]
     node.attributes["axis"] = ir.AttrInt64("axis", axis % _rank(operand(node, 0), facts))
 
@@ -265,7 +265,7 @@ def _fourier(node: ir.Node, facts: Facts, _: Splice) -> None:
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 
 # operator: the opset that changed its meaning or signature, and how to undo that
-_ADAPTERS: dict[str, tuple[int, Callable[[ir.Node, Facts, Splice], None]]] = {
+_ADAPTERS: dict[str, tuple[int, Callable[[ir.Node, GraphFacts, Splice], None]]] = {
     **{f"Reduce{kind}": (18, _reduction) for kind in _REDUCTIONS},
     "DFT": (20, _fourier),
     "GridSample": (20, _grid_sample),

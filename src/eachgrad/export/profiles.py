@@ -7,7 +7,7 @@ from eachgrad.errors import InvalidArgument
 from eachgrad.export.report import Port
 
 Shape = tuple[int, ...]
-Shapes = Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
+ShapeRanges = Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
 
 
 class Range(NamedTuple):
@@ -16,7 +16,7 @@ class Range(NamedTuple):
     maximum: Shape
 
 
-def shape_ranges(inputs: Sequence[Port], shapes: Shapes | None) -> dict[str, Range]:
+def shape_ranges(inputs: Sequence[Port], shapes: ShapeRanges | None) -> dict[str, Range]:
     """Check ``shapes`` against a file's inputs, and return a range for each dynamic one."""
     shapes = {} if shapes is None else shapes
     listed = "; ".join(map(str, inputs))

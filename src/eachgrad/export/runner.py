@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from eachgrad.errors import EachgradError, InvalidArgument
-from eachgrad.export.engines import Log, require_tensorrt
+from eachgrad.export.engines import BuildLog, require_tensorrt
 from eachgrad.export.storage import StrPath
 
 _DTYPES = {
@@ -36,7 +36,7 @@ class TensorRTRunner:
         require_tensorrt()
         import tensorrt as trt
 
-        self.device, self._log = _gpu(device), Log()
+        self.device, self._log = _gpu(device), BuildLog()
         with torch.cuda.device(self.device):
             self._runtime = trt.Runtime(self._log.logger)
             self._engine = self._runtime.deserialize_cuda_engine(path.read_bytes())

@@ -22,7 +22,7 @@ class Mismatch(EachgradError):
 
 
 @dataclass(frozen=True)
-class Trial:
+class SizeTrial:
     inputs: Mapping[str, Tensor]
     expected: Mapping[str, Tensor]
     is_example: bool
@@ -31,7 +31,7 @@ class Trial:
         return ", ".join(f"{name} {list(x.shape)}" for name, x in self.inputs.items())
 
 
-def compare(path: Path, trials: Sequence[Trial], tolerance: float | None) -> list[Comparison]:
+def compare(path: Path, trials: Sequence[SizeTrial], tolerance: float | None) -> list[Comparison]:
     """Raise unless the file gives what is expected. Without a tolerance, compare shapes alone."""
     with _without_telemetry():
         session = _open(path)
@@ -73,7 +73,7 @@ def _open(path: Path) -> Any:
         ) from error
 
 
-def _compare(session: Any, trial: Trial, tolerance: float | None) -> Comparison:
+def _compare(session: Any, trial: SizeTrial, tolerance: float | None) -> Comparison:
     remedy = (
         "Look for code that behaves differently while it is traced"
         if trial.is_example

@@ -11,7 +11,7 @@ from eachgrad.errors import EachgradError
 from eachgrad.forms import Dense, Form, Ragged, Scaled, added, in_units
 from eachgrad.gradients.plan import Plan
 from eachgrad.gradients.regions import Region, Replay, find_regions, settle_small_regions
-from eachgrad.gradients.result import PerSampleGradients, Source, exact_arithmetic
+from eachgrad.gradients.result import GradientSource, PerSampleGradients, exact_arithmetic
 from eachgrad.gradients.tuned_backward import tuning
 from eachgrad.graph import hooks, nodes
 from eachgrad.graph.nodes import Edge, Grads, Node
@@ -112,9 +112,9 @@ class Pass:
         operations = frozenset(map(nodes.name, plan.graph.order))
         return PerSampleGradients(source, {}, plan.ownership.interaction, operations)
 
-    def _source(self, forms: dict[str, Form], regions: Sequence[Region]) -> Source:
+    def _source(self, forms: dict[str, Form], regions: Sequence[Region]) -> GradientSource:
         plan, lazy = self.plan, settle_small_regions(regions, forms)
-        return Source(plan.parameters, plan.count, plan.root.device, forms, lazy)
+        return GradientSource(plan.parameters, plan.count, plan.root.device, forms, lazy)
 
     def carry(self) -> dict[Edge, Form]:
         """The form at each parameter and each pulled edge. This uses up ``forms``."""

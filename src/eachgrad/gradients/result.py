@@ -35,7 +35,7 @@ def exact_arithmetic(device: torch.device) -> Iterator[None]:
         yield
 
 
-class Source:
+class GradientSource:
     """What one pass left behind. Parameters in neither ``forms`` nor a region have no gradient."""
 
     def __init__(
@@ -136,7 +136,7 @@ class PerSampleGradients:
 
     def __init__(
         self,
-        source: Source,
+        source: GradientSource,
         keep: Mapping[str, Tensor],
         interaction: str | None,
         operations: frozenset[str],

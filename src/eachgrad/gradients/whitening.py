@@ -12,7 +12,7 @@ from eachgrad.forms.whitened import Axis, input_axis, input_moments, whitened
 from eachgrad.gradients.result import PerSampleGradients, accumulate, exact_arithmetic
 from eachgrad.kernels.full_precision import full_precision
 
-State = dict[str, tuple[Tensor, int, int]]
+WhitenerState = dict[str, tuple[Tensor, int, int]]
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,11 @@ class Whitener:
     matrices: Mapping[str, Tensor] = field(default_factory=dict)  # Each [blocks, size, size].
     axes: Mapping[str, Axis] = field(default_factory=dict)
 
-    def state(self) -> State:
+    def state(self) -> WhitenerState:
         return {name: (matrix, *self.axes[name]) for name, matrix in self.matrices.items()}
 
     @classmethod
-    def from_state(cls, state: State, parameters: Mapping[str, Tensor]) -> Self:
+    def from_state(cls, state: WhitenerState, parameters: Mapping[str, Tensor]) -> Self:
         return cls(
             {name: matrix.to(parameters[name].device) for name, (matrix, _, _) in state.items()},
             {name: Axis(width, after) for name, (_, width, after) in state.items()},

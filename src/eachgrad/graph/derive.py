@@ -39,7 +39,7 @@ Routed: TypeAlias = Verdict | Claim
 
 
 @dataclass(slots=True)
-class Step:
+class NodeStep:
     """One output of a node, whose layout is known, and one input, whose layout is wanted."""
 
     node: Node
@@ -73,7 +73,7 @@ class Step:
             self.memo[attribute] = self.reader.read(self.node, attribute)
         return self.memo[attribute]
 
-    def once(self, compute: Callable[["Step"], Result]) -> Result:
+    def once(self, compute: Callable[["NodeStep"], Result]) -> Result:
         """``compute(self)``, worked out once for all the steps of this node."""
         if compute not in self.memo:
             self.memo[compute] = compute(self)
@@ -118,10 +118,10 @@ class _NoAxisError(Exception):
     """No single dimension decides the owner, as in ``[6]`` reshaped to ``[2, 3]``."""
 
 
-Derivation: TypeAlias = Callable[[Step], Verdict]
-Route: TypeAlias = Callable[[Step], Routed]
+Derivation: TypeAlias = Callable[[NodeStep], Verdict]
+IndexRoute: TypeAlias = Callable[[NodeStep], Routed]
 _DERIVATIONS: dict[str | type, Derivation] = {}
-_ROUTES: dict[str, tuple[Route, Callable[[Step], bool] | None]] = {}
+_ROUTES: dict[str, tuple[IndexRoute, Callable[[NodeStep], bool] | None]] = {}
 
 
 def derives(*operations: str | type) -> Callable[[Derivation], Derivation]:
@@ -136,15 +136,17 @@ def derives(*operations: str | type) -> Callable[[Derivation], Derivation]:
     return register
 
 
-def routes(operations: str, when: Callable[[Step], bool] | None = None) -> Callable[[Route], Route]:
-    def register(route: Route) -> Route:
+def routes(
+    operations: str, when: Callable[[NodeStep], bool] | None = None
+) -> Callable[[IndexRoute], IndexRoute]:
+    def register(route: IndexRoute) -> IndexRoute:
         _ROUTES.update(dict.fromkeys(operations.split(), (route, when)))
         return route
 
     return register
 
 
-def derive(step: Step) -> Routed:
+def derive(step: NodeStep) -> Routed:
     layout, sole = step.layout, step.layout.sole
     if step.count == 1 or sole == NOBODY:
         return layout if layout.period == 1 else Layout.whole(NOBODY)
@@ -184,12 +186,12 @@ def is_declared(node: Node) -> bool:
     return _derivation(node) is not None
 
 
-def _route(step: Step) -> Route | None:
+def _route(step: NodeStep) -> IndexRoute | None:
     route, when = _ROUTES.get(nodes.operation(step.node), (None, None))
     return route if when is None or when(step) else None
 
 
-def _derived(step: Step) -> Verdict | None:
+def _derived(step: NodeStep) -> Verdict | None:
     """None where the derivation needs the one dimension that decides the owner, and none does."""
     derivation = _derivation(step.node)
     try:
@@ -198,7 +200,7 @@ def _derived(step: Step) -> Verdict | None:
         return None
 
 
-def _crossed(step: Step) -> Routed:
+def _crossed(step: NodeStep) -> Routed:
     """Follow each dimension on its own. An element has an owner only where all of them agree."""
     lines = by_dimension(step.grid()).values()
     layouts = (Layout.of(line, step.shape, step.count) for line in lines)

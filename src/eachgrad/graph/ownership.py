@@ -7,7 +7,7 @@ from torch import Tensor
 
 from eachgrad.graph import families, nodes  # noqa: F401  (families registers the derivations)
 from eachgrad.graph.claims import Claims
-from eachgrad.graph.derive import INTERACTS, SHARED, UNKNOWN, Routed, Step, derive
+from eachgrad.graph.derive import INTERACTS, SHARED, UNKNOWN, NodeStep, Routed, derive
 from eachgrad.graph.layout import Layout
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.probe import codes, probe
@@ -63,7 +63,7 @@ class Ownership:
                 continue
             for edge, layout in owned.items():
                 ends = edge[1], layout, graph.shapes[edge], slot, graph.shapes[child]
-                step = Step(node, *ends, self.start.period, self._reader, memo)
+                step = NodeStep(node, *ends, self.start.period, self._reader, memo)
                 self._claim(child, node, derive(step))
 
     def _claim(self, edge: Edge, node: Node, verdict: Routed) -> None:

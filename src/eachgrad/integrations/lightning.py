@@ -69,7 +69,7 @@ class Trainer(pl.Trainer):
         self.fit_loop.epoch_loop = usual.epoch_loop
         self.fit_loop.epoch_loop.automatic_optimization = _Optimization(self)
         self._checkpoint_connector = _Checkpoints(self)
-        self.callbacks.insert(0, _Steps())
+        self.callbacks.insert(0, _StepCallback())
         if getattr(self.precision_plugin, "scaler", None) is not None:
             # Float16 gradients are kept in range record by record, and no step may be skipped.
             self.precision_plugin.scaler = None
@@ -255,7 +255,7 @@ class _Optimization(_AutomaticOptimization):
         call._call_lightning_module_hook(self.trainer, name, *args)
 
 
-class _Steps(pl.Callback):
+class _StepCallback(pl.Callback):
     """It comes first, so that other callbacks find the step ended and ε in the metrics."""
 
     def on_train_batch_end(self, trainer: Any, *args: Any) -> None:

@@ -10,23 +10,23 @@ from torch import Tensor
 from eachgrad.precision import cast, wide_dtype
 
 
-class Kind(Enum):
+class DeviceKind(Enum):
     HOST = auto()  # Reading a value costs nothing, and a cache is worth staying in.
     CUDA = auto()
     OTHER = auto()
 
 
 # Meta tensors take CUDA's routes, so that a step can be explained and counted without a GPU.
-KINDS = {"cpu": Kind.HOST, "cuda": Kind.CUDA, "meta": Kind.CUDA}
+KINDS = {"cpu": DeviceKind.HOST, "cuda": DeviceKind.CUDA, "meta": DeviceKind.CUDA}
 _CHUNK_SCALE = 32  # From about a cache to enough to fill an accelerator.
 
 
 def is_host(device: torch.device) -> bool:
-    return KINDS.get(device.type) is Kind.HOST
+    return KINDS.get(device.type) is DeviceKind.HOST
 
 
 def is_cuda(device: torch.device) -> bool:
-    return KINDS.get(device.type) is Kind.CUDA
+    return KINDS.get(device.type) is DeviceKind.CUDA
 
 
 def chunk_values(on_host: int, device: torch.device) -> int:

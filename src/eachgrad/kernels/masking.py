@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from eachgrad.kernels import cpu
+from eachgrad.kernels.devices import is_host
+from eachgrad.kernels.switch import can_tune
 
 
 def masked(values: Tensor, keep: Tensor | None, *, spare: bool = False) -> Tensor:
@@ -13,7 +14,8 @@ def masked(values: Tensor, keep: Tensor | None, *, spare: bool = False) -> Tenso
     """
     if keep is None:
         return values
-    if cpu.suits(values) and cpu.suits(keep, dtype=torch.bool):
+    suits = values.dtype == torch.float32 and keep.dtype == torch.bool
+    if suits and is_host(values.device) and is_host(keep.device) and can_tune(values, keep):
         # The CPU's `where` branches on each value. Multiplying the bits by 0 or 1 does not.
         bits = values.view(torch.int32)
         in_place = spare and values.is_contiguous()

@@ -86,7 +86,7 @@ def describe(left: Tensor, right: Tensor) -> str:
     if chosen is Route.WRITTEN:
         kernel = dense.describe(left[:, :1].to(written_dtype(left.dtype)))
         return f"batched product, {kernel}" if is_cuda(left.device) else "batched product"
-    if chosen is Route.TWICE:
+    if chosen is Route.RECOMPUTED:
         kernel = convolution.describe_norms(*_as_convolution(left, right))
     else:
         kernel = gram.describe(left.flatten(0, -3), right.flatten(0, -3))

@@ -16,7 +16,7 @@ _SQUARING = 32  # Multiplications on tensor cores that take as long as squaring 
 class Route(Enum):
     WRITTEN = "written out"  # One product. Its result is read for the norm, and for the sum.
     GRAM = "Gram matrices"  # For the norm. The sum takes one product.
-    TWICE = "product for the norm, and again for the sum"
+    RECOMPUTED = "product for the norm, and again for the sum"
 
 
 @lru_cache(maxsize=1024)
@@ -33,7 +33,7 @@ def cheapest(
     beyond_one_product = {
         Route.WRITTEN: per_byte * 3 * size * itemsize,
         Route.GRAM: positions * factors + per_byte * moved,
-        Route.TWICE: (positions + _SQUARING) * size + per_byte * held * itemsize,
+        Route.RECOMPUTED: (positions + _SQUARING) * size + per_byte * held * itemsize,
     }
     if rows + columns > _WIDEST_GRAM:
         del beyond_one_product[Route.GRAM]

@@ -31,7 +31,7 @@ def mended(
     return values
 
 
-class Answer:
+class PendingFlag:
     """A bool tensor on its way to the host. Reading it waits for no work that was queued later."""
 
     def __init__(self, flag: Tensor) -> None:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from eachgrad import arguments
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy import arguments
 
 _PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _PLAIN_FORWARDS = {kind.forward for kind in _PLAIN}

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from eachgrad.gradients.whitening import Whitener
-from eachgrad.privacy.checks import refusals
+from eachgrad.privacy import refusals
 from eachgrad.privacy.flow.modes import eagerly
 from eachgrad.privacy.mechanism import Clipper
-from eachgrad.privacy.team import Team
+from eachgrad.privacy.processes import Processes
 from eachgrad.privacy.tracing.passes import TracedPass
 
 Tensors = dict[str, Tensor]
@@ -26,7 +26,7 @@ class PassSum(NamedTuple):
 class Summing:
     """Without a clipper, the pass is a part of one person, who is clipped after their last."""
 
-    team: Team
+    processes: Processes
     parameters: Tensors
     whitener: Whitener
     keep: Tensors
@@ -52,7 +52,7 @@ class Summing:
         return PassSum(dict(zip(self.parameters, sums, strict=True)), own, norms)
 
     def _sum(self, losses: Tensor) -> PassSum:
-        grads = self.team.per_sample(losses, self.parameters)
+        grads = self.processes.per_sample(losses, self.parameters)
         if grads._interaction is not None and len(losses) > 1:
             raise refusals.mixing_in_graph(grads._interaction)
         self.whitener.apply(grads)
@@ -60,7 +60,7 @@ class Summing:
         if self.clipper is None:
             ones = torch.ones_like(losses)
             return PassSum(grads._last_sum(ones), losses.detach(), ones)
-        sums, norms = self.clipper.sum(self.team.adding(grads))
+        sums, norms = self.clipper.sum(self.processes.adding(grads))
         return PassSum(sums, losses.detach(), norms)
 
 

@@ -16,7 +16,7 @@ _CPU = torch.device("cpu")
 _DROPOUT_RATES = ("dropout_p", "dropout")  # In fused attention, and in cuDNN's and MPS's LSTM.
 
 
-class _Turn:
+class _GeneratorLock:
     """The global generators serve one thread at a time, or two would restore each other's seeds."""
 
     lock = threading.RLock()
@@ -28,7 +28,7 @@ class _Turn:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_Turn.reset)
+    os.register_at_fork(after_in_child=_GeneratorLock.reset)
 
 
 class PythonState(NamedTuple):
@@ -62,10 +62,10 @@ def seeded(
     if seed is None:
         yield
         return
-    with _Turn.lock:
+    with _GeneratorLock.lock:
         before = PythonState.now()
         states = [(generator, generator.get_state()) for generator in default_generators(device)]
-        outer, _Turn.thread = _Turn.thread, threading.get_ident()
+        outer, _GeneratorLock.thread = _GeneratorLock.thread, threading.get_ident()
         try:
             for generator, _ in states:
                 generator.manual_seed(seed)
@@ -76,7 +76,7 @@ def seeded(
                 python.restore()
             yield
         finally:
-            _Turn.thread = outer
+            _GeneratorLock.thread = outer
             before.restore()
             for generator, state in states:
                 generator.set_state(state)
@@ -84,7 +84,7 @@ def seeded(
 
 def is_seeded() -> bool:
     """Whether this thread is inside a ``seeded`` block."""
-    return _Turn.thread == threading.get_ident()
+    return _GeneratorLock.thread == threading.get_ident()
 
 
 def without_dropout(

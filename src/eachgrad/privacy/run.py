@@ -13,23 +13,23 @@ from eachgrad.errors import NotSeparable
 from eachgrad.gradients.result import accumulate
 from eachgrad.gradients.whitening import Whitener
 from eachgrad.privacy import optimizers
-from eachgrad.privacy.batches import Records, Request
-from eachgrad.privacy.checks.collation import Collated, Notes
+from eachgrad.privacy.accounting.ledger import Ledger
 from eachgrad.privacy.checks.finiteness import FinitenessWatch
-from eachgrad.privacy.checks.passes import FollowedPass, Program
+from eachgrad.privacy.checks.passes import FollowedPass, LossProgram
 from eachgrad.privacy.checks.policy import Findings, Policy, findings
-from eachgrad.privacy.checks.state import State
-from eachgrad.privacy.flow.log import Log
+from eachgrad.privacy.checks.state import ModelState
+from eachgrad.privacy.data.batches import Records, Request
+from eachgrad.privacy.data.collation import BatchNotes, Collated
+from eachgrad.privacy.flow.log import PassLog
 from eachgrad.privacy.flow.runner import AT_ONCE, Runner
 from eachgrad.privacy.flow.trail import Trail
-from eachgrad.privacy.ledger import Ledger
 from eachgrad.privacy.mechanism import Mechanism
 from eachgrad.privacy.mechanism.keystream import Key, Purpose, Stream
 from eachgrad.privacy.mechanism.noise import PastNoise
 from eachgrad.privacy.mechanism.tally import Released
 from eachgrad.privacy.partial_gradient import PartialGradient
 from eachgrad.privacy.pass_sum import PassSum, Summing
-from eachgrad.privacy.team import Team
+from eachgrad.privacy.processes import Processes
 from eachgrad.privacy.tracing.passes import TracedPass, begin, running
 from eachgrad.privacy.tracing.tracer import Tracer
 
@@ -48,7 +48,7 @@ class Step:
     sums: Tensors = field(default_factory=dict)
     # Some layers write state that no data affects, as spectral norm does. The number of passes
     # does depend on the data, so each starts from the same state, which advances at the release.
-    model_state: State | None = None
+    model_state: ModelState | None = None
     unfinished: dict[int, PartialGradient] = field(default_factory=dict)  # By person.
     tally: Tensor | None = None
 
@@ -61,25 +61,25 @@ class Run:
         mechanism: Mechanism,
         optimizer: Optimizer,
         records: Records,
-        team: Team,
+        processes: Processes,
         ledger: Ledger,
         seed: int | str | None,
         trail: Trail | None = None,
     ) -> None:
         self.mechanism, self.optimizer, self.records = mechanism, optimizer, records
-        self.team, self.ledger, self.trail = team, ledger, trail or Trail()
+        self.processes, self.ledger, self.trail = processes, ledger, trail or Trail()
         self.steps_taken = 0  # By the present weights. After a rollback the ledger holds more.
         self.mask: Tensors = {}
         self.whitener = Whitener()
-        self.tracer = Tracer(team)
+        self.tracer = Tracer(processes)
         self.on_clipped: Callable[[Tensor, Tensor], object] | None = None  # Not private.
-        self._policy = Policy(team.model, records, team)
+        self._policy = Policy(processes.model, records, processes)
         self._finiteness = FinitenessWatch(mechanism.sampler.size, records.unit)
         self.renew_key(seed)
 
     @property
     def model(self) -> nn.Module:
-        return self.team.model
+        return self.processes.model
 
     @property
     def is_comparison_scheduled(self) -> bool:
@@ -87,7 +87,7 @@ class Run:
 
     def renew_key(self, seed: int | str | None) -> None:
         """Past noise goes with the old key, so what is left of a round of bands is given up."""
-        self._key = Key.create(seed, self.team.random_bytes)
+        self._key = Key.create(seed, self.processes.random_bytes)
         self._grouping = self.mechanism.sampler.grouping(self._key.stream(Purpose.GROUPS, 0))
         noise, self._prepaid = self.mechanism.noise, 0
         self._past = PastNoise(noise.coefficients) if noise.bands > 1 else None
@@ -103,7 +103,7 @@ class Run:
 
     def draw(self, stream: Stream, step: int = 0) -> Tensor:
         """The indices of this process's share of a batch."""
-        return self.team.own_records(self.mechanism.sampler.draw(stream, self._grouping, step))
+        return self.processes.own_records(self.mechanism.sampler.draw(stream, self._grouping, step))
 
     def requests(self, step: int) -> list[Request]:
         """What this process reads in a step."""
@@ -112,7 +112,7 @@ class Run:
 
     def parameters(self) -> Tensors:
         """The parameters to train now: users freeze layers and add groups between steps."""
-        self.team.settle()
+        self.processes.settle()
         self.records.require_size(self.mechanism.sampler.size)
         return optimizers.trained_parameters(self.model, self.optimizer, self.mechanism.clipper)
 
@@ -125,9 +125,11 @@ class Run:
         return Step(self.mechanism, parameters, keep, self.whitener)
 
     def follow(self, collated: Collated) -> FollowedPass:
-        return FollowedPass(self.trail, self.model, collated, Log())
+        return FollowedPass(self.trail, self.model, collated, PassLog())
 
-    def add_batch(self, step: Step, request: Request, collated: Collated, program: Program) -> None:
+    def add_batch(
+        self, step: Step, request: Request, collated: Collated, program: LossProgram
+    ) -> None:
         """Run the program on one of a request's micro-batches, and add its clipped gradients."""
         prepared, traced = self._prepared(collated, program), begin(self.tracer, self.trail)
         self.add(step, _indices(request, collated), *prepared, program, traced)
@@ -138,7 +140,7 @@ class Run:
         indices: list[int],
         followed: FollowedPass,
         forward: Forward,
-        program: Program | None,
+        program: LossProgram | None,
         traced: TracedPass | None = None,
     ) -> None:
         """Check a micro-batch whose losses ``forward`` gives, and add its clipped gradients."""
@@ -156,12 +158,12 @@ class Run:
         if found is not None:
             self._take(step, indices, notes, found)
 
-    def _add_alone(self, step: Step, index: int, notes: Notes, program: Program) -> None:
+    def _add_alone(self, step: Step, index: int, notes: BatchNotes, program: LossProgram) -> None:
         for collated in self.records.passes(self.records.alone(index, notes)):
             found = self._gradients(step, *self._prepared(collated, program))
             self._take(step, [index], collated.notes, found)
 
-    def _take(self, step: Step, indices: list[int], notes: Notes, found: PassSum) -> None:
+    def _take(self, step: Step, indices: list[int], notes: BatchNotes, found: PassSum) -> None:
         total, losses, norms = found
         if _is_part(notes):
             (member,), part = notes.members, PartialGradient(total, losses)
@@ -170,7 +172,7 @@ class Run:
             if not member.is_last:
                 step.unfinished[member.person] = part
                 return
-            total, losses, norms = part.clipped(step.mechanism.clipper, self.team.whole)
+            total, losses, norms = part.clipped(step.mechanism.clipper, self.processes.whole)
         self._finiteness.note(indices, norms)
         accumulate(step.sums, total)
         if (tally := step.mechanism.tally).count is not None:
@@ -180,7 +182,7 @@ class Run:
             self.on_clipped(losses, norms)
 
     def rehearse(
-        self, step: Step, requests: list[Request], program: Program, always: bool
+        self, step: Step, requests: list[Request], program: LossProgram, always: bool
     ) -> Findings:
         """Check some of these records as a step would, and add nothing."""
         request = self.records.sample(requests)
@@ -191,7 +193,7 @@ class Run:
         given = followed, _indices(request, collated), program, step.parameters
         return findings(followed, self._policy.compare_if_due(*given, always))
 
-    def _prepared(self, collated: Collated, program: Program) -> tuple[FollowedPass, Forward]:
+    def _prepared(self, collated: Collated, program: LossProgram) -> tuple[FollowedPass, Forward]:
         followed = self.follow(collated)
         return followed, partial(followed.record_losses, next(program.variants()), collated.batch)
 
@@ -207,14 +209,14 @@ class Run:
         """Losses that are each one record's."""
         with torch.enable_grad(), followed.following(runner):
             losses = forward()
-        self.team.raise_anywhere(followed.refusal(losses))
+        self.processes.raise_anywhere(followed.refusal(losses))
         return losses
 
     def _gradients(
         self, step: Step, followed: FollowedPass, forward: Forward, traced: TracedPass | None = None
     ) -> PassSum:
         clipper = None if _is_part(followed.notes) else step.mechanism.clipper
-        summing = Summing(self.team, step.parameters, step.whitener, step.keep, clipper)
+        summing = Summing(self.processes, step.parameters, step.whitener, step.keep, clipper)
         with self._leaving_no_writes(step, followed), running(traced) as runner:
             return summing.of(self._losses(followed, forward, runner), traced)
 
@@ -224,10 +226,10 @@ class Run:
         if self._past is not None:
             self._past.step = self.steps_spent
         given = step.sums, step.parameters, self.stream(Purpose.NOISE), step.keep
-        grads = self.team.noised(partial(mechanism.noised, past=self._past), *given)
+        grads = self.processes.noised(partial(mechanism.noised, past=self._past), *given)
         if mechanism.tally.count is not None:
             own = mechanism.tally.zeros() if step.tally is None else step.tally.cpu()
-            totals, stream = self.team.summed(own), self.stream(Purpose.TALLY)
+            totals, stream = self.processes.summed(own), self.stream(Purpose.TALLY)
             released = mechanism.tally.released(totals, stream, mechanism.sampler.expected)
         if not self._prepaid:
             self.ledger.charge(mechanism.event(1))
@@ -245,5 +247,5 @@ def _indices(request: Request, collated: Collated) -> list[int]:
     return [member.person for member in collated.notes.members] or request.indices.tolist()
 
 
-def _is_part(notes: Notes) -> bool:
+def _is_part(notes: BatchNotes) -> bool:
     return any(member.is_part for member in notes.members)

@@ -63,10 +63,10 @@ def _operands_for(operation: str, node: Node) -> Operands | None:
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _NodeTrial:
     """One input of a node, with the samples laid along one dimension of one output."""
 
-    step: derive.Step
+    step: derive.NodeStep
     grads: list[Tensor | None]  # For each output of the node.
     own_grads: Tensor  # [samples, *output], with zeros for the other samples' elements.
     expected: Tensor  # [samples, *input]
@@ -78,7 +78,7 @@ class _Trial:
         return bool((found - self.expected).abs().max() <= _TOLERANCE[scale.dtype] * scale)
 
 
-def _rule_agrees(trial: _Trial) -> bool:
+def _rule_agrees(trial: _NodeTrial) -> bool:
     site = Site(trial.step.node, {trial.step.output: trial.step.layout}, _SAMPLES)
     site.slot = trial.step.slot
     compute = registry.find_rule(site)
@@ -86,7 +86,7 @@ def _rule_agrees(trial: _Trial) -> bool:
     return compute is None or trial.is_met_by(site._apply(compute).dense())
 
 
-def _derivation_agrees(trial: _Trial) -> bool:
+def _derivation_agrees(trial: _NodeTrial) -> bool:
     """To call an input shared or unknown is never wrong, only slow."""
     claims = Claims(trial.step.input_shape, _SAMPLES)
     claims.add(trial.step.node, derive.derive(trial.step))
@@ -95,12 +95,12 @@ def _derivation_agrees(trial: _Trial) -> bool:
     return trial.is_met_by(torch.stack([*map(layout.only, trial.expected, range(_SAMPLES))]))
 
 
-def _carry_agrees(trial: _Trial) -> bool:
+def _carry_agrees(trial: _NodeTrial) -> bool:
     carry = find_carry((trial.step.node, trial.step.output), trial.step.slot)
     return carry is None or trial.is_met_by(carry(Dense(trial.own_grads)).dense())
 
 
-_CHECKS: dict[str, Callable[[_Trial], bool]] = {
+_CHECKS: dict[str, Callable[[_NodeTrial], bool]] = {
     "rule": _rule_agrees,
     "derivation": _derivation_agrees,
     "carry": _carry_agrees,
@@ -109,7 +109,7 @@ _CHECKS: dict[str, Callable[[_Trial], bool]] = {
 
 def disagreements(operation: str, t: Operands) -> list[str]:
     """Which of the rule, the derivation and the carry cannot be shown to agree with autograd."""
-    trials: list[_Trial] = []
+    trials: list[_NodeTrial] = []
     # Autograd's thread for the device may be the very one that waits for this.
     with suppress(Exception), torch.autograd.set_multithreading_enabled(False):
         results = tree_leaves((CASES | DEVICE_CASES)[operation](t))
@@ -118,7 +118,7 @@ def disagreements(operation: str, t: Operands) -> list[str]:
     return [kind for kind, agrees in _CHECKS.items() if not _always(agrees, trials)]
 
 
-def _always(agrees: Callable[[_Trial], bool], trials: list[_Trial]) -> bool:
+def _always(agrees: Callable[[_NodeTrial], bool], trials: list[_NodeTrial]) -> bool:
     with suppress(Exception), torch.no_grad():  # A changed node can break a rule in any way.
         return bool(trials) and all(map(agrees, trials))
     return False
@@ -132,7 +132,7 @@ def _edges(results: list[object], operation: str) -> list[Edge]:
     return [edge for edge in dict.fromkeys(edges) if nodes.operation(edge[0]) == operation]
 
 
-def _trials(edge: Edge, t: Operands) -> Iterator[_Trial]:
+def _trials(edge: Edge, t: Operands) -> Iterator[_NodeTrial]:
     node, output = edge
     shape = tuple(nodes.metadata(edge).shape)
     grad = t.constant(*shape).to(nodes.metadata(edge).dtype)
@@ -149,8 +149,8 @@ def _trials(edge: Edge, t: Operands) -> Iterator[_Trial]:
                 zeros = nodes.zeros(child)
                 rows = [zeros if (row := call[slot]) is None else row for call in calls]
                 ends = output, layout, shape, slot, tuple(zeros.shape)
-                step = derive.Step(node, *ends, _SAMPLES, nodes.Saved())
-                yield _Trial(step, alone(grad), own_grads, torch.stack(rows))
+                step = derive.NodeStep(node, *ends, _SAMPLES, nodes.Saved())
+                yield _NodeTrial(step, alone(grad), own_grads, torch.stack(rows))
 
 
 def _withdraw(operation: str, faults: list[str]) -> None:
@@ -175,7 +175,7 @@ def _withdraw(operation: str, faults: list[str]) -> None:
 def _only_interactions(derivation: derive.Derivation) -> derive.Derivation:
     """A probe can find the layout, but would not refuse a BatchNorm in training mode."""
 
-    def doubted(step: derive.Step) -> derive.Verdict:
+    def doubted(step: derive.NodeStep) -> derive.Verdict:
         with suppress(Exception):
             if derivation(step) is derive.INTERACTS:
                 return derive.INTERACTS

@@ -17,13 +17,13 @@ from eachgrad.graph.layout import Grid, collapsed
 from eachgrad.precision import widened
 from eachgrad.rules.registry import Rule, add_rule, rule
 from eachgrad.rules.site import Site
-from eachgrad.rules.unrolling import LSTM, Layer, Product, Timeline, unroll
+from eachgrad.rules.unrolling import LSTM, RecurrentLayer, Timeline, WeightFactors, unroll
 
 _Factors = list[tuple[Tensor, Tensor | None]]
 """For each weight, its output's gradients and its inputs. A bias has no inputs."""
 
 
-def _in_order_of_weights(layers: Sequence[Sequence[Product]], has_biases: bool) -> _Factors:
+def _in_order_of_weights(layers: Sequence[Sequence[WeightFactors]], has_biases: bool) -> _Factors:
     """Each factor is ``[steps, batch, features]``."""
     factors: _Factors = []
     for products in layers:
@@ -64,7 +64,7 @@ def _onednn_factors(site: Site) -> _Factors:
     )
     biases = (weights[2][:, None], weights[3][:, None]) if has_biases else None
     assert first_output is not None
-    layer = Layer(weights[0], weights[1], biases, None, first_output, first_cell)
+    layer = RecurrentLayer(weights[0], weights[1], biases, None, first_output, first_cell)
     timeline = Timeline(len(outputs), [site.saved("reverse")])
     sequences = site.saved("input"), outputs, output_grad
     products = unroll(LSTM, [layer], timeline, *sequences, [(last_output_grad, last_cell_grad)])
@@ -88,7 +88,7 @@ def onednn_weight(site: Site) -> Form:
     return _sample_by_sample(site, site.once(_onednn_factors))
 
 
-def _cudnn_layers(site: Site) -> list[Layer]:
+def _cudnn_layers(site: Site) -> list[RecurrentLayer]:
     """Under autocast each weight is one column of a flat buffer, so shapes come from settings."""
     each, directions = site.saved("weight_stride0"), 1 + site.saved("bidirectional")
     hidden_size, projects = site.saved("hidden_size"), site.saved("proj_size") > 0
@@ -101,7 +101,7 @@ def _cudnn_layers(site: Site) -> list[Layer]:
         biases = [bias.view(directions, 1, gates) for bias in weights[2 : each - projects]]
         states = slice(first, first + directions)
         layers.append(
-            Layer(
+            RecurrentLayer(
                 input_weight,
                 hidden_weight,
                 (biases[0], biases[1]) if biases else None,

@@ -15,9 +15,9 @@ from eachgrad.rules.site import Site
 SHARED: Final = "shared"
 """In a ``sample_dims`` answer: every sample uses all of this input."""
 
-Operation: TypeAlias = str | type[torch.autograd.Function]
+NodeKind: TypeAlias = str | type[torch.autograd.Function]
 Compute: TypeAlias = Callable[[Site], Form]
-Dims: TypeAlias = Callable[[Any, int], Sequence[int | str | None] | None]
+SampleDims: TypeAlias = Callable[[Any, int], Sequence[int | str | None] | None]
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,15 @@ class Rule:
         return all(nodes.saves(site.node, name) for name in self.reads) and self.when(site)
 
 
-_RULES: dict[tuple[Operation, int | None], list[Rule]] = defaultdict(list)
+_RULES: dict[tuple[NodeKind, int | None], list[Rule]] = defaultdict(list)
 
 
-def add_rule(operation: Operation, slot: int | None, added: Rule) -> None:
+def add_rule(operation: NodeKind, slot: int | None, added: Rule) -> None:
     """A slot of None stands for every slot, in a node that has any number of inputs."""
     _RULES[operation, slot].insert(0, added)
 
 
-def _check_operation(operation: Operation) -> None:
+def _check_operation(operation: NodeKind) -> None:
     is_function = isinstance(operation, type) and issubclass(operation, torch.autograd.Function)
     if not (is_function or isinstance(operation, str)):
         raise InvalidArgument(
@@ -55,7 +55,7 @@ def batch_first(site: Site) -> bool:
 
 
 def rule(
-    operation: Operation,
+    operation: NodeKind,
     slot: int,
     *,
     when: Callable[[Site], bool] = batch_first,
@@ -96,7 +96,7 @@ def find_rule(site: Site) -> Compute | None:
     return None
 
 
-def sample_dims(operation: Operation) -> Callable[[Dims], Dims]:
+def sample_dims(operation: NodeKind) -> Callable[[SampleDims], SampleDims]:
     """Register where an operation's inputs hold their samples, so that it needs no probe.
 
     The function gets the node (a Function's ``ctx``) and the dimension along which the samples lie
@@ -106,9 +106,9 @@ def sample_dims(operation: Operation) -> Callable[[Dims], Dims]:
     """
     _check_operation(operation)
 
-    def register(dims: Dims) -> Dims:
+    def register(dims: SampleDims) -> SampleDims:
         @derive.derives(operation)
-        def derivation(step: derive.Step) -> derive.Verdict:
+        def derivation(step: derive.NodeStep) -> derive.Verdict:
             answer = dims(step.node, step.dim)
             dim = answer[step.slot] if answer is not None and step.slot < len(answer) else None
             if isinstance(dim, int):

@@ -21,7 +21,7 @@ RELU, TANH, LSTM, GRU = range(4)  # As cuDNN numbers them.
 _through_sigmoid, _through_tanh = torch.ops.aten.sigmoid_backward, torch.ops.aten.tanh_backward
 
 
-class Layer(NamedTuple):
+class RecurrentLayer(NamedTuple):
     """One layer's weights and first states. Each has the directions on dimension 0."""
 
     input_weight: Tensor  # [directions, gates, inputs]
@@ -32,7 +32,7 @@ class Layer(NamedTuple):
     first_cell: Tensor | None  # [directions, batch, hidden]
 
 
-class Product(NamedTuple):
+class WeightFactors(NamedTuple):
     """A weight's gradient is the sum of ``grads ⊗ inputs`` over the steps."""
 
     grads: Tensor
@@ -83,13 +83,13 @@ class Timeline:
 
 def unroll(
     mode: int,
-    layers: Sequence[Layer],
+    layers: Sequence[RecurrentLayer],
     timeline: Timeline,
     inputs: Tensor,
     outputs: Tensor,
     output_grad: Tensor | None,
     last_grads: Sequence[tuple[Tensor | None, Tensor | None]],
-) -> list[list[Product]]:
+) -> list[list[WeightFactors]]:
     """For each layer, the products of its input weight, its hidden weight and any projection.
 
     ``inputs``, ``outputs`` and ``output_grad`` are ``[steps, batch, features]``, with zeros for
@@ -106,13 +106,13 @@ def unroll(
             inputs = torch.cat(timeline.turned(written), dim=2)
         runs.append((read, input_gates, written))
 
-    products: list[list[Product]] = []
+    products: list[list[WeightFactors]] = []
     for layer, (last_grad, last_cell_grad) in zip(layers[::-1], last_grads[::-1], strict=True):
         read, input_gates, written = runs.pop()
         grads = torch.zeros_like(written) if output_grad is None else timeline.split(output_grad)
         grads = timeline.added_at_last_step(grads, last_grad)
         previous = torch.cat([layer.first_output[:, None], written[:, :-1]], dim=1)
-        projected: list[Product] = []
+        projected: list[WeightFactors] = []
         if mode == LSTM:
             zeros = written.new_zeros(()).expand(*grads.shape[:3], input_gates.shape[3] // 4)
             cell_grads = timeline.added_at_last_step(zeros, last_cell_grad)
@@ -124,14 +124,16 @@ def unroll(
         else:
             slopes = (written > 0).to(written.dtype) if mode == RELU else 1 - written.square()
             input_grads = hidden_grads = _back_through_outputs(layer, grads, slopes, None)[0]
-        products.append([Product(input_grads, read), Product(hidden_grads, previous), *projected])
+        products.append(
+            [WeightFactors(input_grads, read), WeightFactors(hidden_grads, previous), *projected]
+        )
         if runs:
             sent_down = timeline.turned(_times(input_grads, layer.input_weight, None))
             output_grad = reduce(torch.add, sent_down)
     return products[::-1]
 
 
-def _hidden_gates(layer: Layer, previous: Tensor) -> Tensor:
+def _hidden_gates(layer: RecurrentLayer, previous: Tensor) -> Tensor:
     return _times(previous, layer.hidden_weight.mT, layer.biases and layer.biases[1])
 
 
@@ -141,7 +143,7 @@ def _times(sequences: Tensor, matrices: Tensor, bias: Tensor | None) -> Tensor:
     return product.view(*sequences.shape[:3], -1)
 
 
-def _outputs(mode: int, layer: Layer, input_gates: Tensor) -> Tensor:
+def _outputs(mode: int, layer: RecurrentLayer, input_gates: Tensor) -> Tensor:
     """The layer's forward pass."""
     output, cell, outputs = layer.first_output, layer.first_cell, []
     weight, bias = layer.hidden_weight.mT, layer.biases[1] if layer.biases else None
@@ -179,7 +181,7 @@ def _lstm_gates(gates: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 def _back_through_outputs(
-    layer: Layer, grads: Tensor, slopes: Tensor, kept: Tensor | None
+    layer: RecurrentLayer, grads: Tensor, slopes: Tensor, kept: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the hidden gates, and of the outputs with what later steps send back.
 
@@ -199,7 +201,7 @@ def _back_through_outputs(
 
 
 def _gru_grads(
-    layer: Layer, input_gates: Tensor, previous: Tensor, grads: Tensor
+    layer: RecurrentLayer, input_gates: Tensor, previous: Tensor, grads: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the input gates and of the hidden gates, which differ by the reset gate."""
     hidden_gates = _hidden_gates(layer, previous)
@@ -214,8 +216,8 @@ def _gru_grads(
 
 
 def _lstm_grads(
-    layer: Layer, gates: Tensor, grads: Tensor, cell_grads: Tensor
-) -> tuple[Tensor, list[Product]]:
+    layer: RecurrentLayer, gates: Tensor, grads: Tensor, cell_grads: Tensor
+) -> tuple[Tensor, list[WeightFactors]]:
     """The gates' gradients, and the product of any projection."""
     assert layer.first_cell is not None
     admit, forget, candidate, emit = _lstm_gates(gates)
@@ -246,5 +248,5 @@ def _lstm_grads(
             output_grads[time - 1] = earlier.baddbmm(gate_grads[-1], layer.hidden_weight)
     projected = []
     if layer.projection is not None:
-        projected.append(Product(torch.stack(output_grads, dim=1), emit * squashed))
+        projected.append(WeightFactors(torch.stack(output_grads, dim=1), emit * squashed))
     return torch.stack(gate_grads[::-1], dim=1), projected

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 
 from eachgrad.compat.backpack._penalties import refuse_penalties
-from eachgrad.compat.backpack._recording import CALLS, TOKEN, Call, Key
+from eachgrad.compat.backpack._recording import CALLS, TOKEN, EdgeKey, ModuleCall
 from eachgrad.curvature.pullback import pulled_back
 from eachgrad.errors import InvalidArgument
 from eachgrad.graph import nodes
@@ -35,7 +35,7 @@ class Backward:
         self._used = {*self._edges, *(edge for node in every for edge in node.next_functions)}
         self._nodes = {node.metadata[TOKEN]: node for node in every if TOKEN in node.metadata}
         self._running = {node for graph in graphs for node in graph.order} if inputs else every
-        self._ends: dict[Edge, list[Call]] = {}  # Innermost first.
+        self._ends: dict[Edge, list[ModuleCall]] = {}  # Innermost first.
         for call in dict.fromkeys(c for node in every for c in node.metadata.get(CALLS, ())):
             for edge in filter(None, map(self.edge, call.outputs)):
                 self._ends.setdefault(edge, []).append(call)
@@ -49,14 +49,14 @@ class Backward:
         self.cache: dict[Any, Any] = {}
         """What the extensions of this pass share."""
 
-    def edge(self, key: Key | None) -> Edge | None:
+    def edge(self, key: EdgeKey | None) -> Edge | None:
         """The edge that a call noted, if it is in this graph."""
         if key is None or key[0] not in self._nodes:
             return None
         edge = self._nodes[key[0]], key[1]
         return edge if edge in self._used else None
 
-    def calls_ending_at(self, edge: Edge) -> list[Call]:
+    def calls_ending_at(self, edge: Edge) -> list[ModuleCall]:
         return self._ends.get(edge, []) if edge[0] in self._running else []
 
     def parameters_of(self, module: nn.Module) -> dict[str, Tensor]:
@@ -103,15 +103,15 @@ class Backward:
                 waiting += edge[0].next_functions
         return list(found)
 
-    def layers_ending_at(self, edge: Edge) -> list[Call]:
+    def layers_ending_at(self, edge: Edge) -> list[ModuleCall]:
         """The calls that give one value or more per sample there, innermost first."""
         calls = self.calls_ending_at(edge)
         return [c for c in calls if not isinstance(c.module, _Loss) and self.shape_at(c, edge)]
 
-    def index_at(self, call: Call, edge: Edge) -> int:
+    def index_at(self, call: ModuleCall, edge: Edge) -> int:
         return [self.edge(key) for key in call.outputs].index(edge)
 
-    def shape_at(self, call: Call, edge: Edge) -> nodes.Shape:
+    def shape_at(self, call: ModuleCall, edge: Edge) -> nodes.Shape:
         return call.output_shapes[self.index_at(call, edge)]
 
     @cached_property

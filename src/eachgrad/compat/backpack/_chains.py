@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from eachgrad.compat.backpack._backward import Backward
 from eachgrad.compat.backpack._losses import Loss, rerun
-from eachgrad.compat.backpack._recording import Call
+from eachgrad.compat.backpack._recording import ModuleCall
 from eachgrad.compat.backpack._samples import reached
+from eachgrad.curvature.double_backward import differentiated, recorded_backward
 from eachgrad.curvature.jacobian import forward_product
 from eachgrad.curvature.memory import check_room
 from eachgrad.curvature.point import Point
 from eachgrad.curvature.pullback import pulled_back
 from eachgrad.curvature.trials import keeps_apart
-from eachgrad.curvature.twice import differentiated, recorded_backward
 from eachgrad.errors import InvalidArgument
 from eachgrad.forms.base import chunks
 from eachgrad.graph import nodes
@@ -36,7 +36,7 @@ _AFFINE = {
 class Link:
     """One module of the chain. ``input`` is None where no parameter lies below it."""
 
-    call: Call
+    call: ModuleCall
     output: Point
     input: Point | None
     parameters: dict[str, Tensor]

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from eachgrad import releases
 from eachgrad.compat.backpack._backward import Backward
-from eachgrad.compat.backpack._recording import Call, busy, sparing_retained_gradients, state
+from eachgrad.compat.backpack._recording import ModuleCall, busy, sparing_retained_gradients, state
 from eachgrad.compat.backpack.custom_module.branching import Parallel, _Branch
 from eachgrad.compat.backpack.custom_module.reduce_tuple import ReduceTuple
 from eachgrad.compat.backpack.extensions.backprop_extension import BackpropExtension, Values
@@ -88,7 +88,7 @@ class backpack:
                 call.release()
         return result
 
-    def _finish(self, call: Call, backward: Backward, values: Sequence[Values]) -> None:
+    def _finish(self, call: ModuleCall, backward: Backward, values: Sequence[Values]) -> None:
         for extension, found in zip(self.exts, values, strict=True):
             if self.debug:
                 print("[DEBUG] Running extension", extension, "on", call.module)

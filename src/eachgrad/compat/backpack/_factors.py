@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from eachgrad.curvature import Block
-from eachgrad.curvature.kronecker import FULL_UP_TO, Approximation, BlockSums, Layer, Use
+from eachgrad.curvature.kronecker import FULL_UP_TO, Approximation, BlockSums, FactoredLayer, Use
 from eachgrad.forms import Form, Patches, Reshape
 from eachgrad.kernels.convolution import Geometry
 
@@ -23,8 +23,8 @@ class FactorSums(BlockSums):
         self._mean_inputs = mean_inputs
         self._warned = False
 
-    def _layer(self, form: Form) -> Layer | None:
-        layer = Layer.of(form)
+    def _layer(self, form: Form) -> FactoredLayer | None:
+        layer = FactoredLayer.of(form)
         if layer is None or any(not isinstance(move, Reshape) for move, _ in layer.views):
             return None  # A list of factors cannot say that the weight's values were reordered.
         if layer.gradient == 0 or not all(isinstance(use, Patches) for use in layer.uses):
@@ -36,9 +36,9 @@ class FactorSums(BlockSums):
                 "weight.transpose(0, 1). Those of eachgrad.ggn describe the weight itself.",
                 stacklevel=2,
             )
-        return Layer([_as_ordinary(use) for use in layer.uses], (), 0)
+        return FactoredLayer([_as_ordinary(use) for use in layer.uses], (), 0)
 
-    def _input_factor(self, layer: Layer) -> tuple[Tensor, float]:
+    def _input_factor(self, layer: FactoredLayer) -> tuple[Tensor, float]:
         count, side = layer.uses[0].count, 1 - layer.gradient
         if self._mean_inputs:
             uses = [use.map(lambda tensor: tensor.mean(0, keepdim=True)) for use in layer.uses]

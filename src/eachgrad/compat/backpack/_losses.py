@@ -9,16 +9,16 @@ from torch.nn.modules.loss import _Loss
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from eachgrad.compat.backpack._backward import Backward
-from eachgrad.compat.backpack._recording import Call, stamp, tensors_in
+from eachgrad.compat.backpack._recording import ModuleCall, stamp, tensors_in
 from eachgrad.compat.backpack._samples import at_output, candidates, jacobian_at
 from eachgrad.curvature import Hessian
 from eachgrad.curvature.columns import Columns
 from eachgrad.curvature.criteria import loss_root
+from eachgrad.curvature.double_backward import differentiated
 from eachgrad.curvature.jacobian import Jacobian
 from eachgrad.curvature.point import Point
 from eachgrad.curvature.roots import Root
 from eachgrad.curvature.trials import noise
-from eachgrad.curvature.twice import differentiated
 from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.graph.layout import Layout
 from eachgrad.graph.nodes import Edge, Shape
@@ -26,7 +26,7 @@ from eachgrad.graph.nodes import Edge, Shape
 _ONE_MODULE = "Compute the whole loss in one extended module that has no loss modules inside."
 
 
-def rerun(call: Call, x: Tensor) -> Any:
+def rerun(call: ModuleCall, x: Tensor) -> Any:
     """The module's result with ``x`` in place of its input that has a graph, or of its first."""
     leaves, structure = tree_flatten(call.values()[:2])
     places = [k for k, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
@@ -35,13 +35,13 @@ def rerun(call: Call, x: Tensor) -> Any:
     return call.module.forward(*args, **kwargs)
 
 
-def _input_index(call: Call) -> int:
+def _input_index(call: ModuleCall) -> int:
     return next((k for k, key in enumerate(call.inputs) if key is not None), 0)
 
 
 @dataclass
 class Loss:
-    call: Call
+    call: ModuleCall
     edge: Edge
     scale: Tensor  # The gradient that arrives at the loss, as from `(0.5 * loss).backward()`.
     jacobian: Jacobian  # Of the loss's input.
@@ -93,10 +93,10 @@ def losses_of(backward: Backward, *, by_sample: bool = False) -> list[Loss]:
 
 
 def _find(backward: Backward) -> list[Loss]:
-    def official(edge: Edge) -> list[Call]:
+    def official(edge: Edge) -> list[ModuleCall]:
         return [c for c in backward.calls_ending_at(edge) if isinstance(c.module, _Loss)]
 
-    def home_made(edge: Edge) -> list[Call]:
+    def home_made(edge: Edge) -> list[ModuleCall]:
         scalars = (c for c in backward.calls_ending_at(edge) if not backward.shape_at(c, edge))
         return [call for call in scalars if not list(call.module.parameters())]
 

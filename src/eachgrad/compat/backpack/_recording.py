@@ -24,21 +24,21 @@ from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Shape
 
 Module = TypeVar("Module", bound=nn.Module)
-Key: TypeAlias = tuple[object, int]  # An edge, with its node's token in place of the node.
+EdgeKey: TypeAlias = tuple[object, int]  # An edge, with its node's token in place of the node.
 
 CALLS, TOKEN = "eachgrad.calls", "eachgrad.token"  # In a node's metadata.
 _EXPOSED = "_eachgrad_exposed"  # On a module: whose values it shows, and under which names.
 _clock = itertools.count()
 
 
-class _State(threading.local):
+class _RecordingState(threading.local):
     def __init__(self) -> None:
         self.recording = True
         self.busy = False  # Whether the passes that are running are ours.
-        self.open: list[tuple[int, list[Key | None]]] = []  # The calls that have not returned.
+        self.open: list[tuple[int, list[EdgeKey | None]]] = []  # The calls that have not returned.
 
 
-state = _State()
+state = _RecordingState()
 
 
 @contextmanager
@@ -51,14 +51,14 @@ def busy() -> Iterator[None]:
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleCall:
     """One forward call. Its lists have one entry per tensor, and None where there is no graph."""
 
     module: nn.Module
     started: int
     finished: int
-    inputs: list[Key | None]
-    outputs: list[Key | None]
+    inputs: list[EdgeKey | None]
+    outputs: list[EdgeKey | None]
     input_shapes: list[Shape]
     output_shapes: list[Shape]
     stamp: list[Any] | None  # For what may be a loss.
@@ -98,7 +98,7 @@ def memory_cleanup(module: nn.Module) -> None:
 
 
 @contextmanager
-def sparing_retained_gradients(calls: Iterable[Call]) -> Iterator[None]:
+def sparing_retained_gradients(calls: Iterable[ModuleCall]) -> Iterator[None]:
     """``retain_grad`` adds every pass to an activation's ``.grad``, so undo those of this block."""
     alive = (reference() for call in calls for reference in call.tensors)
     before = [
@@ -132,7 +132,7 @@ def _whole(tensor: Tensor) -> Tensor:
     return base if same else tensor
 
 
-def _key(tensor: Tensor) -> Key | None:
+def _key(tensor: Tensor) -> EdgeKey | None:
     if not tensor.requires_grad:
         return None
     node, output = nodes.edge_of(_whole(tensor))
@@ -179,7 +179,7 @@ def _after(module: nn.Module, args: Any, kwargs: Any, result: Any = None) -> Non
     if not made:
         return
     given = tensors_in((args, kwargs))
-    call = Call(
+    call = ModuleCall(
         module,
         started,
         next(_clock),
@@ -201,7 +201,7 @@ def _after(module: nn.Module, args: Any, kwargs: Any, result: Any = None) -> Non
     call.expose()
 
 
-def _release_with_the_graph(call: Call, _: Tensor) -> None:
+def _release_with_the_graph(call: ModuleCall, _: Tensor) -> None:
     if not (state.busy or nodes.backward_keeps_graph()):
         call.release()
 

@@ -10,7 +10,7 @@ from math import prod
 from torch import nn
 
 from eachgrad.compat.backpack._backward import Backward
-from eachgrad.compat.backpack._recording import Call
+from eachgrad.compat.backpack._recording import ModuleCall
 from eachgrad.curvature.jacobian import Jacobian
 from eachgrad.curvature.point import Point
 from eachgrad.errors import InvalidArgument
@@ -83,7 +83,7 @@ def at_output(backward: Backward, edge: Edge) -> Jacobian:
     )
 
 
-def _with_batch_first_input(backward: Backward, edge: Edge, call: Call) -> Jacobian:
+def _with_batch_first_input(backward: Backward, edge: Edge, call: ModuleCall) -> Jacobian:
     """The output's rows, unless the layers show that the module has moved its input's rows."""
     shape, given = backward.shape_at(call, edge), next(iter(call.input_shapes), ())
     folded = any(prod(given[:rank]) == shape[0] for rank in range(2, len(given) + 1))
@@ -114,11 +114,11 @@ def _layers_with_rows(backward: Backward, above: Jacobian, count: int) -> dict[E
     return layouts
 
 
-def _kind(call: Call) -> str:
+def _kind(call: ModuleCall) -> str:
     return type(call.module).__name__
 
 
-def _declared_dim(call: Call, index: int) -> int | None:
+def _declared_dim(call: ModuleCall, index: int) -> int | None:
     """The samples' dimension in an output of the modules that have ``batch_first``."""
     module = call.module
     if not isinstance(module, (nn.RNNBase, nn.MultiheadAttention)):
@@ -126,7 +126,7 @@ def _declared_dim(call: Call, index: int) -> int | None:
     return int(not module.batch_first if index == 0 else isinstance(module, nn.RNNBase))
 
 
-def _contradicts(backward: Backward, call: Call, jacobian: Jacobian) -> bool:
+def _contradicts(backward: Backward, call: ModuleCall, jacobian: Jacobian) -> bool:
     """Whether a time-first module would have its samples anywhere but on dimension 1."""
     for index, (key, shape) in enumerate(zip(call.outputs, call.output_shapes, strict=True)):
         edge = backward.edge(key)

@@ -12,14 +12,14 @@ _VERSION = 1
 _HEADER = "eachgrad"  # One key, to leave "format" and "version" to the user's own entries.
 _ACCOUNTANT = "privacy_accountant_state_dict"
 
-Parts = Mapping[str, checkpoint.Stateful | None]
+StatefulParts = Mapping[str, checkpoint.Stateful | None]
 
 
 def save(
     file: checkpoint.File,
     accountant: IAccountant,
     module_state: Mapping[str, Any],
-    parts: Parts,
+    parts: StatefulParts,
     extras: Mapping[str, Any],
     report: Mapping[str, Any],
 ) -> None:
@@ -36,7 +36,7 @@ def load(
     file: checkpoint.File,
     accountant: IAccountant,
     module: Any,
-    parts: Parts,
+    parts: StatefulParts,
     module_options: Mapping[str, Any],
     load_options: Mapping[str, Any],
 ) -> dict[str, Any]:

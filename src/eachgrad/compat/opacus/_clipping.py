@@ -6,8 +6,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from eachgrad import arguments
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy import arguments, optimizers
+from eachgrad.privacy import optimizers
 from eachgrad.privacy.mechanism import Adaptation, Clipper
 
 ADAPTIVE = {  # The keywords of Opacus's AdaClipDPOptimizer.

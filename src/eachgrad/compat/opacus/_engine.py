@@ -9,22 +9,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from eachgrad import arguments
 from eachgrad.compat.opacus import _checkpoints
 from eachgrad.compat.opacus._clipping import ADAPTIVE, clipper_for
 from eachgrad.compat.opacus._module import GradSampleModule, PrivateModule
 from eachgrad.compat.opacus._optimizer import PrivateOptimizer
 from eachgrad.compat.opacus.accountants import IAccountant, create_accountant
 from eachgrad.compat.opacus.data_loader import DPDataLoader, PrivateLoader, batches_per_epoch
-from eachgrad.compat.opacus.distributed import is_distributed, team_of
+from eachgrad.compat.opacus.distributed import is_distributed, processes_of
 from eachgrad.compat.opacus.validators import ModuleValidator
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy import arguments, checkpoint, dependencies, optimizers
-from eachgrad.privacy.batches import Records, dataset_size
-from eachgrad.privacy.budget import warn_of_large_delta
+from eachgrad.privacy import checkpoint, dependencies, optimizers
+from eachgrad.privacy.data.batches import Records, dataset_size
 from eachgrad.privacy.loop.driver import Loop
 from eachgrad.privacy.mechanism import GaussianNoise, Mechanism, PoissonSampler
+from eachgrad.privacy.mechanism.budget import warn_of_large_delta
+from eachgrad.privacy.processes import Processes
 from eachgrad.privacy.report import Report, versions
-from eachgrad.privacy.team import Team
 
 _CHOICES = {
     "loss_reduction": ("mean", "sum"),
@@ -127,8 +128,8 @@ class PrivacyEngine:
         if isinstance(optimizer, PrivateOptimizer):
             optimizer = optimizer.original_optimizer
         optimizers.check_optimizer(optimizer)
-        team, distributed = team_of(module), is_distributed(module)
-        clipper = clipper_for(team.model, optimizer, clipping, max_grad_norm, adaptive)
+        processes, distributed = processes_of(module), is_distributed(module)
+        clipper = clipper_for(processes.model, optimizer, clipping, max_grad_norm, adaptive)
         ModuleValidator.validate(module, strict=True)
         batches = batches_per_epoch(data_loader, distributed)
         size = dataset_size(data_loader.dataset)
@@ -137,14 +138,14 @@ class PrivacyEngine:
         sampler, noise = PoissonSampler(size, 1 / batches), GaussianNoise(noise_multiplier)
         mechanism = Mechanism(sampler, clipper, noise, divisor=size // batches if mean else 1)
         records = Records(data_loader.dataset, data_loader.collate_fn, views=1)
-        team.start((mechanism, batch_dim), records, {"model": team.model})
+        processes.start((mechanism, batch_dim), records, {"model": processes.model})
         if distributed and not self._plans:
-            self.accountant._rename(team.random_bytes(16).hex())
-        ledger, seed = self.accountant._settled(), _seed(noise_generator, team)
+            self.accountant._rename(processes.random_bytes(16).hex())
+        ledger, seed = self.accountant._settled(), _seed(noise_generator, processes)
         if isinstance(wrapper, GradSampleModule):
             wrapper.remove_hooks()
         loop = Loop(
-            mechanism, team, optimizer, records, ledger, seed, mean=mean, batch_dim=batch_dim
+            mechanism, processes, optimizer, records, ledger, seed, mean=mean, batch_dim=batch_dim
         )
         plan = {"len(dataset)": size, "batch_size": size // batches}
         began = {"clipping": clipping, "max_norm": clipper.bound} if clipper.adaptation else {}
@@ -271,16 +272,16 @@ class PrivacyEngine:
         return _checkpoints.load(path, self.accountant, module, parts, *options)
 
 
-def _seed(generator: torch.Generator | None, team: Team) -> int | None:
+def _seed(generator: torch.Generator | None, processes: Processes) -> int | None:
     """A generator that nobody has seeded gives the same numbers everywhere, so it keys nothing."""
     seed = torch.tensor(-1)
     if generator is not None and generator.initial_seed() != torch.Generator().initial_seed():
         seed = torch.randint(2**62, (), generator=generator, device=generator.device)
-    first = int(team.from_first(seed))
+    first = int(processes.from_first(seed))
     return None if first < 0 else first
 
 
-def _parts(*parts: checkpoint.Stateful | None) -> _checkpoints.Parts:
+def _parts(*parts: checkpoint.Stateful | None) -> _checkpoints.StatefulParts:
     return dict(zip(("optimizer", "noise_scheduler", "grad_clip_scheduler"), parts, strict=True))
 
 

@@ -9,7 +9,8 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from eachgrad.privacy import arguments, optimizers
+from eachgrad import arguments
+from eachgrad.privacy import optimizers
 from eachgrad.privacy.loop import loss_scaling
 from eachgrad.privacy.loop.driver import Loop
 from eachgrad.privacy.loop.watch import unwatched
@@ -31,7 +32,7 @@ class PrivateOptimizer(Optimizer):
 
     def __init__(self, loop: Loop, expected_batch_size: int, loss_reduction: str) -> None:
         self.original_optimizer, self.loop = loop.run.optimizer, loop
-        ranks = loop.run.team.replicas  # As in Opacus, the size is each rank's.
+        ranks = loop.run.processes.replicas  # As in Opacus, the size is each rank's.
         self.expected_batch_size = expected_batch_size / ranks if ranks > 1 else expected_batch_size
         self.loss_reduction = loss_reduction
         self.noise_multiplier = loop.run.mechanism.noise.multiplier
@@ -106,7 +107,7 @@ class PrivateOptimizer(Optimizer):
         )
         if self.loss_reduction == "mean":
             divisor = arguments.positive("expected_batch_size", self.expected_batch_size)
-            run.mechanism = replace(run.mechanism, divisor=divisor * run.team.replicas)
+            run.mechanism = replace(run.mechanism, divisor=divisor * run.processes.replicas)
 
     def _update(self) -> None:
         if self._adapts:

@@ -21,17 +21,17 @@ from torch.utils.data import (
     Subset,
 )
 
+from eachgrad import arguments
 from eachgrad.compat.opacus.distributed import require_process_group
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy import arguments
-from eachgrad.privacy.batches import Records, dataset_size
-from eachgrad.privacy.checks.collation import Collated, collated, stacked
-from eachgrad.privacy.held_generators import start_worker
+from eachgrad.privacy.data.batches import Records, dataset_size
+from eachgrad.privacy.data.collation import Collated, collated, stacked
+from eachgrad.privacy.data.held_generators import start_worker
+from eachgrad.privacy.data.transfer import PinnableBatch, Prefetcher, can_pin
 from eachgrad.privacy.loop.driver import Loop
 from eachgrad.privacy.loop.model_call import record_dim
 from eachgrad.privacy.mechanism import PoissonSampler
 from eachgrad.privacy.mechanism.keystream import Key, Purpose
-from eachgrad.privacy.transfer import Ahead, Parcel, can_pin
 
 __all__ = ["DPDataLoader"]
 
@@ -41,7 +41,7 @@ _PASSED_ON = (
 )
 
 
-class _Draws(Sampler[list[int]]):
+class _DrawnIndices(Sampler[list[int]]):
     """Gives a DataLoader the indices that the run has drawn for the present epoch."""
 
     def __init__(self, length: int) -> None:
@@ -71,18 +71,18 @@ class _OneByOne(Subset[Any]):
 
 
 @dataclass(frozen=True)
-class _Collate:
+class _CollateOrEmpty:
     """Gives a batch of no records the structure of any other."""
 
     records: Records
     batch_dim: int
     random_row: bool
 
-    def __call__(self, rows: list[Any]) -> Parcel:
+    def __call__(self, rows: list[Any]) -> PinnableBatch:
         """In a worker."""
         if rows:
-            return Parcel(collated(self.records.collate_fn, [[row] for row in rows], 1))
-        return Parcel(self.batch([]))
+            return PinnableBatch(collated(self.records.collate_fn, [[row] for row in rows], 1))
+        return PinnableBatch(self.batch([]))
 
     def batch(self, indices: list[int]) -> Collated:
         if indices:
@@ -127,10 +127,10 @@ class DPDataLoader(DataLoader[Any]):
         self.distributed = distributed
         self._sampler = PoissonSampler(dataset_size(dataset), arguments.sample_rate(sample_rate))
         self._batches = int(round(1 / self._sampler.rate, 6))
-        self._draws = _Draws(self._batches)
+        self._draws = _DrawnIndices(self._batches)
         super().__init__(dataset, batch_sampler=self._draws, collate_fn=collate_fn, **options)
         records = Records(dataset, self.collate_fn, views=1)
-        self._collate = _Collate(records, 0 if batch_first else 1, rand_on_empty)
+        self._collate = _CollateOrEmpty(records, 0 if batch_first else 1, rand_on_empty)
         self._loop: Loop | None = None
         self._piece: int | None = None
 
@@ -165,7 +165,7 @@ class DPDataLoader(DataLoader[Any]):
     def _join(self, loop: Loop, piece: int | None = None) -> Self:
         """From now on, give this run's batches, in pieces of at most ``piece`` records."""
         self._loop, self._piece, self._sampler = loop, piece, loop.run.mechanism.sampler
-        size = math.ceil(self._sampler.size / loop.run.team.replicas)
+        size = math.ceil(self._sampler.size / loop.run.processes.replicas)
         self._draws.length = max(self._batches, math.ceil(size / (piece or size)))  # A guess.
         return self
 
@@ -184,12 +184,12 @@ class DPDataLoader(DataLoader[Any]):
         device = torch.accelerator.current_accelerator(True) if self.pin_memory else None
         return (found.batch for found in self._fetch(drawn, device or torch.device("cpu")))
 
-    def _fetch(self, drawn: Iterator[list[int]], device: torch.device) -> Ahead:
+    def _fetch(self, drawn: Iterator[list[int]], device: torch.device) -> Prefetcher:
         if not self.num_workers:
-            return Ahead(map(self._collate.batch, drawn), device)
+            return Prefetcher(map(self._collate.batch, drawn), device)
         self._draws.drawn = drawn
         self._fetching_loader.pin_memory = can_pin(device)
-        return Ahead.of_loader(self._fetching_loader, device)
+        return Prefetcher.of_loader(self._fetching_loader, device)
 
     @cached_property
     def _fetching_loader(self) -> DataLoader[Any]:

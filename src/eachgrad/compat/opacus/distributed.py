@@ -6,9 +6,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from eachgrad import arguments
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy import arguments
-from eachgrad.privacy.team import Team, join
+from eachgrad.privacy.processes import Processes
+from eachgrad.privacy.processes.joining import join
 
 __all__ = ["DifferentiallyPrivateDistributedDataParallel"]
 
@@ -46,7 +47,7 @@ def is_distributed(module: nn.Module) -> bool:
     return any(isinstance(m, DistributedDataParallel) or _is_opacuss(m) for m in module.modules())
 
 
-def team_of(module: nn.Module) -> Team:
+def processes_of(module: nn.Module) -> Processes:
     """As in Opacus, a wrapper makes the run a shared one. Without it, each process has its own."""
     for layer in module.modules():
         kinds = {kind.__name__ for kind in type(layer).__mro__}
@@ -56,6 +57,6 @@ def team_of(module: nn.Module) -> Team:
                 "DistributedDataParallel; or for a fully_shard model, eachgrad.PrivateTrainer."
             )
     if not is_distributed(module):
-        return Team(module)
+        return Processes(module)
     require_process_group("The module's wrapper")
     return join(module.get_submodule("module") if _is_opacuss(module) else module, True)

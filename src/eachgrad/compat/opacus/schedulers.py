@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from eachgrad import arguments
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy import arguments
 
 __all__ = [
     "ExponentialGradClip",
@@ -62,7 +62,7 @@ class _GradClipScheduler(_Schedule):
         return self._next(self.optimizer.max_grad_norm)
 
 
-class _Steps(_Schedule):
+class _Stepwise(_Schedule):
     def __init__(
         self, optimizer: Any, *, step_size: int, gamma: float, last_epoch: int = -1
     ) -> None:
@@ -75,16 +75,16 @@ class _Steps(_Schedule):
         return value * self.gamma if is_due else value
 
 
-class _Exponential(_Steps):
+class _Exponential(_Stepwise):
     def __init__(self, optimizer: Any, *, gamma: float, last_epoch: int = -1) -> None:
         super().__init__(optimizer, step_size=1, gamma=gamma, last_epoch=last_epoch)
 
 
-class StepNoise(_Steps, _NoiseScheduler):
+class StepNoise(_Stepwise, _NoiseScheduler):
     """Multiplies the noise by ``gamma`` at every ``step_size``-th call of ``step``."""
 
 
-class StepGradClip(_Steps, _GradClipScheduler):
+class StepGradClip(_Stepwise, _GradClipScheduler):
     """Multiplies the bound by ``gamma`` at every ``step_size``-th call of ``step``."""
 
 

@@ -22,7 +22,7 @@ _DESCRIPTIONS = frozenset(
 _CTX = "ctx"
 
 
-class Kept:
+class KeptPlaces:
     """Places are names, ``ctx.name``, and ``ctx[k]`` for the k-th saved tensor."""
 
     def __init__(self, function: Any, differentiable: Sequence[bool]) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from eachgrad.curvature.functions.reading import Kept
+from eachgrad.curvature.functions.reading import KeptPlaces
 from eachgrad.curvature.trials import noise
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Node
@@ -30,7 +30,7 @@ def hidden_from_autograd(node: Node, slots: Collection[int], *, linear: bool) ->
 
     With ``linear``, only their dependence on the incoming gradients counts.
     """
-    trial = _Trial(node, linear)
+    trial = _BackwardTrial(node, linear)
     try:
         with torch.enable_grad():
             trial.judge(slots)
@@ -73,7 +73,7 @@ class _Context:
         return self._eachgrad_read(name)
 
 
-class _Trial(TorchFunctionMode):
+class _BackwardTrial(TorchFunctionMode):
     def __init__(self, node: Node, linear: bool) -> None:
         super().__init__()
         self._node, self._linear = node, linear
@@ -112,8 +112,8 @@ class _Trial(TorchFunctionMode):
         self._weigh([result for result in results if result.requires_grad])
 
     @cached_property
-    def _kept(self) -> Kept:
-        return Kept(self._function, self._node.needs_input_grad)
+    def _kept(self) -> KeptPlaces:
+        return KeptPlaces(self._function, self._node.needs_input_grad)
 
     def _admit(self, place: str, value: Any) -> Any:
         """The trial's copy of something that the forward pass kept."""

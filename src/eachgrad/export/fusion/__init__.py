@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from eachgrad.export.editing import MARKER_DOMAIN, Names
-from eachgrad.export.facts import Facts
+from eachgrad.export.facts import GraphFacts
 from eachgrad.export.fusion.decomposed import NearMiss, fuse_decomposed
 from eachgrad.export.fusion.instance_form import match_instance_form
 from eachgrad.export.fusion.moments_form import match_moments_form
@@ -20,7 +20,7 @@ def fuse(model: ir.Model) -> list[str]:
     """
     RemoveUnusedNodesPass()(model)
     model.opset_imports[MARKER_DOMAIN] = 1
-    facts, names = Facts(), Names(model)
+    facts, names = GraphFacts(), Names(model)
     misses: dict[ir.Node, NearMiss] = {}
     for node in list(model.graph.all_nodes()):
         try:

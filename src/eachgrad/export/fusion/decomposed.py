@@ -21,7 +21,7 @@ from eachgrad.export.editing import (
     sole_user,
     undoes,
 )
-from eachgrad.export.facts import Facts
+from eachgrad.export.facts import GraphFacts
 
 Parameter = Array | ir.Value | None  # one entry per channel or per group, or one for all
 
@@ -49,7 +49,7 @@ def channels_first(rank: int) -> list[int]:
     return [0, rank - 1, *range(1, rank - 1)]
 
 
-def fuse_decomposed(found: Decomposed, facts: Facts, names: Names) -> None:
+def fuse_decomposed(found: Decomposed, facts: GraphFacts, names: Names) -> None:
     x, grouped = operand(found.opening, 0), found.opening.outputs[0]
     restored = found.closing.outputs[0]
     dims, dtype = facts.dims(restored), restored.dtype
@@ -111,7 +111,7 @@ def replace_channels_last(splice: Splice, old: ir.Value, new: ir.Value, rank: in
 class _Affine:
     """The scale and bias that follow a normalised value, as Mul and Add or as one batch norm."""
 
-    def __init__(self, facts: Facts, normalised: ir.Value, rank: int, axis: int) -> None:
+    def __init__(self, facts: GraphFacts, normalised: ir.Value, rank: int, axis: int) -> None:
         self._facts, self._rank, self._axis = facts, rank, axis
         self.result, self.channels = normalised, facts.size(normalised, axis)
         self.scale: Parameter = None
@@ -175,7 +175,7 @@ def origin(value: ir.Value) -> ir.Value:
 
 def _per_channel(
     splice: Splice,
-    facts: Facts,
+    facts: GraphFacts,
     label: str,
     data: Array | ir.Value | float,
     channels: int,

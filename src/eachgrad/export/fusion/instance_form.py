@@ -6,12 +6,12 @@ It may have casts to float32 and back, and may subtract one number from each gro
 import onnx_ir as ir
 
 from eachgrad.export.editing import attribute, is_op, made_by, operand
-from eachgrad.export.facts import Facts
+from eachgrad.export.facts import GraphFacts
 from eachgrad.export.forms import CENTRED, INSTANCE
 from eachgrad.export.fusion.decomposed import Decomposed, NearMiss
 
 
-def match_instance_form(norm: ir.Node, facts: Facts) -> Decomposed | None:
+def match_instance_form(norm: ir.Node, facts: GraphFacts) -> Decomposed | None:
     value, form = operand(norm, 0), INSTANCE
     shift = made_by(value, "Sub")
     if shift is not None and _is_mean_of_each_group(operand(shift, 1), operand(shift, 0), facts):
@@ -40,7 +40,7 @@ def _closing(normalised: ir.Value) -> ir.Node | None:
     return next((node for node in users if is_op(node, "Reshape")), None)
 
 
-def _is_mean_of_each_group(shift: ir.Value, grouped: ir.Value, facts: Facts) -> bool:
+def _is_mean_of_each_group(shift: ir.Value, grouped: ir.Value, facts: GraphFacts) -> bool:
     """Whether ``shift`` is a mean over some of each group, which the norm would take off anyway."""
     mean = made_by(shift, "ReduceMean")
     if mean is None or not attribute(mean, "keepdims", 1) or len(facts.dims(grouped) or ()) != 3:

@@ -17,7 +17,7 @@ import onnx_ir as ir
 import sympy
 
 from eachgrad.export.editing import Array, attribute, is_op, operand, optional_operand
-from eachgrad.export.facts import Dims, Facts, fill_value
+from eachgrad.export.facts import GraphFacts, SymbolicShape, fill_value
 from eachgrad.export.forms import MOMENTS
 from eachgrad.export.fusion.decomposed import Decomposed, NearMiss, origin
 
@@ -44,7 +44,7 @@ _MOST_NODES = 64
 _OTHER_FORMULA = "it computes something other than (x - mean) / sqrt(variance + epsilon)"
 
 
-def match_moments_form(opening: ir.Node, facts: Facts) -> Decomposed | None:
+def match_moments_form(opening: ir.Node, facts: GraphFacts) -> Decomposed | None:
     region, closings = _explore(opening.outputs[0])
     reductions = [node for node in region if node.op_type in _REDUCTIONS]
     if not closings or not reductions or not any(is_op(node, "Sqrt", "Pow") for node in region):
@@ -100,7 +100,7 @@ def _depth(value: ir.Value, region: list[ir.Node]) -> int:
     return len(seen)
 
 
-def _axes(reduction: ir.Node, rank: int, facts: Facts) -> set[int]:
+def _axes(reduction: ir.Node, rank: int, facts: GraphFacts) -> set[int]:
     axes = attribute(reduction, "axes", facts.constant(optional_operand(reduction, 1)))
     return set() if axes is None else {int(axis) % rank for axis in np.ravel(axes)}
 
@@ -115,7 +115,11 @@ class _Reader:
     """Turns values into formulas. What varies with the channel alone becomes a symbol."""
 
     def __init__(
-        self, facts: Facts, grouped: ir.Value, dims: Dims, channel_axes: tuple[int, ...]
+        self,
+        facts: GraphFacts,
+        grouped: ir.Value,
+        dims: SymbolicShape,
+        channel_axes: tuple[int, ...],
     ) -> None:
         self._facts, self._dims, self._channel_axes = facts, dims, channel_axes
         self._reduced = set(range(len(dims))) - {0, channel_axes[0]}
@@ -178,7 +182,7 @@ class _Reader:
             formula = sympy.expand(formula)
         return _Term(formula, frozenset().union(*(term.axes for term in terms)))
 
-    def _spanned(self, dims: Dims | None) -> frozenset[int]:
+    def _spanned(self, dims: SymbolicShape | None) -> frozenset[int]:
         if dims is None or len(dims) > len(self._dims):
             raise NearMiss("the shape of one of its operands is unknown or too large")
         sizes = dict(enumerate(dims, len(self._dims) - len(dims)))

@@ -5,12 +5,12 @@ import onnx_ir as ir
 
 from eachgrad.errors import InvalidArgument
 from eachgrad.export.editing import Names, Splice, attribute, operand, optional_operand
-from eachgrad.export.facts import Facts
+from eachgrad.export.facts import GraphFacts
 from eachgrad.export.forms import MICROSOFT, MICROSOFT_SKIP, PER_CHANNEL_OPSET, PER_GROUP, STANDARD
 from eachgrad.export.fusion.decomposed import channels_first, replace_channels_last
 
 
-def replace_standard(node: ir.Node, opset: int, facts: Facts, names: Names) -> None:
+def replace_standard(node: ir.Node, opset: int, facts: GraphFacts, names: Names) -> None:
     """Mark a GroupNormalization, whose scale is per group in version 18 and per channel after.
 
     Where sizes are known they decide, since ``onnx.version_converter`` changes the version and
@@ -39,7 +39,7 @@ def replace_standard(node: ir.Node, opset: int, facts: Facts, names: Names) -> N
     splice.replace(node.outputs[0], result)
 
 
-def replace_microsoft(node: ir.Node, facts: Facts, names: Names) -> None:
+def replace_microsoft(node: ir.Node, facts: GraphFacts, names: Names) -> None:
     """Mark a com.microsoft.GroupNorm: rank 4, channels last by default, with an optional SiLU.
 
     A SkipGroupNorm first adds a skip connection and a bias, and may also return that sum.
@@ -69,7 +69,7 @@ def replace_microsoft(node: ir.Node, facts: Facts, names: Names) -> None:
         splice.replace(node.outputs[0], result)
 
 
-def _with_skip(node: ir.Node, facts: Facts, splice: Splice, last: bool) -> ir.Value:
+def _with_skip(node: ir.Node, facts: GraphFacts, splice: Splice, last: bool) -> ir.Value:
     x, skip, bias = operand(node, 0), operand(node, 3), optional_operand(node, 4)
     dims = facts.dims(skip)
     if dims is not None and len(dims) == 2:  # [N, C]
@@ -118,7 +118,7 @@ def _malformed(node: ir.Node, reason: str) -> InvalidArgument:
     )
 
 
-def _retype(splice: Splice, facts: Facts, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+def _retype(splice: Splice, facts: GraphFacts, value: ir.Value, dtype: ir.DataType) -> ir.Value:
     array = facts.constant(value)
     if array is None or value.dtype == dtype:
         return splice.cast(value, dtype)
@@ -126,7 +126,7 @@ def _retype(splice: Splice, facts: Facts, value: ir.Value, dtype: ir.DataType) -
 
 
 def _repeat(
-    splice: Splice, facts: Facts, per_group: ir.Value, x: ir.Value, dtype: ir.DataType
+    splice: Splice, facts: GraphFacts, per_group: ir.Value, x: ir.Value, dtype: ir.DataType
 ) -> ir.Value:
     """Repeat each group's entry for each of the group's channels."""
     array, channels = facts.constant(per_group), facts.size(x, 1)

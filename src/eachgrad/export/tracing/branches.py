@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-Place: TypeAlias = tuple[CodeType, int]  # One instruction.
+Instruction: TypeAlias = tuple[CodeType, int]  # One instruction.
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _INTERNALS = (_TORCH + "_", _TORCH + "fx")
@@ -28,14 +28,14 @@ _COPIES = ("aten::contiguous", "aten::clone", "aten::alias")
 @dataclass(frozen=True)
 class Decision:
     condition: Any  # A SymPy formula that was true of the example.
-    place: Place | None  # Of a branch; None for a size that became a number.
+    place: Instruction | None  # Of a branch; None for a size that became a number.
     line: str
 
 
 class Decisions:
     """Those of one trace. The first ``turns`` of them at ``turned`` are made the other way."""
 
-    def __init__(self, turned: Place | None = None, turns: int = 0) -> None:
+    def __init__(self, turned: Instruction | None = None, turns: int = 0) -> None:
         self.made: list[Decision] = []
         self.axes: dict[Any, tuple[int, int]] = {}  # Each symbol's input and axis.
         self._turned, self._turns = turned, turns

@@ -15,13 +15,13 @@ from eachgrad.errors import EachgradError
 from eachgrad.export.storage import summary
 from eachgrad.export.tracing.branches import Decisions
 from eachgrad.export.tracing.calling import FlatModel
-from eachgrad.export.tracing.sizes import Axes, Sizes, traced_sizes, without_ones
+from eachgrad.export.tracing.sizes import Axes, SymbolicSizes, traced_sizes, without_ones
 
 
 @dataclass(frozen=True)
 class Capture:
     program: ExportedProgram
-    sizes: Sizes
+    sizes: SymbolicSizes
     fixed: list[tuple[int, int]]  # (input, axis): asked to be dynamic, but fixed by the model
     inputs: Sequence[Tensor]
     axes: Axes

@@ -12,11 +12,11 @@ import sympy
 import torch
 from torch import Tensor
 
-from eachgrad.export.tracing.branches import Decision, Decisions, Place, compute_alike
+from eachgrad.export.tracing.branches import Decision, Decisions, Instruction, compute_alike
 from eachgrad.export.tracing.calling import FlatModel
 from eachgrad.export.tracing.capture import Capture, traced
 from eachgrad.export.tracing.conditions import Conditions
-from eachgrad.export.tracing.sizes import Shapes, resized, shapes_with
+from eachgrad.export.tracing.sizes import InputShapes, resized, shapes_with
 
 # An input on the other side of a branch may have this many times the example's values, or so many.
 _GROWTH, _SMALL = 4, 2**16
@@ -33,13 +33,13 @@ class _Coverage:
     def __init__(self, model: FlatModel, captured: Capture) -> None:
         self._model, self._captured, self._made = model, captured, captured.decisions.made
         self.turns = Counter(one.place for one in self._made if one.place is not None)
-        self._verdicts: dict[Shapes, bool | None] = {}
+        self._verdicts: dict[InputShapes, bool | None] = {}
 
     def conditions(self, decisions: Sequence[Decision]) -> Conditions:
         captured = self._captured
         return Conditions.of(decisions, captured.decisions.axes, captured.sizes, captured.inputs)
 
-    def is_harmless(self, place: Place) -> bool:
+    def is_harmless(self, place: Instruction) -> bool:
         """Trace the other side. If that is another program, try sizes that lead there."""
         own = self.conditions([one for one in self._made if one.place == place])
         if not own.formulas:
@@ -65,7 +65,7 @@ class _Coverage:
                     return False
         return True in verdicts
 
-    def _nearby(self, formula: Any) -> Iterator[Shapes]:
+    def _nearby(self, formula: Any) -> Iterator[InputShapes]:
         """With one size changed: in all the inputs that share it, and in one alone."""
         captured = self._captured
         example = tuple(tuple(x.shape) for x in captured.inputs)
@@ -84,7 +84,7 @@ class _Coverage:
                     if sum(map(prod, shapes)) <= room:
                         yield shapes
 
-    def _verdict(self, shapes: Shapes) -> bool | None:
+    def _verdict(self, shapes: InputShapes) -> bool | None:
         """Whether the program gives the model's results there, or None if the model has none."""
         if shapes not in self._verdicts:
             self._verdicts[shapes] = self._compare(resized(self._captured.inputs, shapes))

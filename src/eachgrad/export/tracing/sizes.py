@@ -14,8 +14,8 @@ from eachgrad.errors import InvalidArgument
 
 Dynamic = bool | Literal["batch"] | Mapping[str, Sequence[int] | Mapping[int, str]]
 Axes = list[dict[int, str]]  # for each input, the dynamic axes and their names
-Sizes = list[list[Any]]  # for each input and axis, an integer or a SymPy formula
-Shapes = tuple[tuple[int, ...], ...]  # one for each input
+SymbolicSizes = list[list[Any]]  # for each input and axis, an integer or a SymPy formula
+InputShapes = tuple[tuple[int, ...], ...]  # one for each input
 
 _AXIS_NAMES = {
     2: ("batch", "length"),
@@ -80,7 +80,7 @@ def without_ones(tensors: Sequence[Tensor], axes: Axes) -> list[Tensor]:
     return resized(tensors, shapes)
 
 
-def traced_sizes(program: ExportedProgram) -> Sizes:
+def traced_sizes(program: ExportedProgram) -> SymbolicSizes:
     inputs = set(program.graph_signature.user_inputs)
     placeholders = [n for n in program.graph.find_nodes(op="placeholder") if n.name in inputs]
     return [[_formula(size) for size in node.meta["val"].shape] for node in placeholders]
@@ -116,7 +116,7 @@ def name_sizes(model: ir.Model, axes: Axes) -> None:
                 value.shape = ir.Shape([rename(size) for size in value.shape])
 
 
-def other_inputs(tensors: Sequence[Tensor], sizes: Sizes) -> Iterator[list[Tensor]]:
+def other_inputs(tensors: Sequence[Tensor], sizes: SymbolicSizes) -> Iterator[list[Tensor]]:
     """Inputs like the example, at sizes that the trace allows, the most different first.
 
     Lengths double or halve, so that they stay as divisible as they were.
@@ -137,7 +137,7 @@ def other_inputs(tensors: Sequence[Tensor], sizes: Sizes) -> Iterator[list[Tenso
                 yield resized(tensors, shapes)
 
 
-def _symbols(tensors: Sequence[Tensor], sizes: Sizes) -> dict[Any, int]:
+def _symbols(tensors: Sequence[Tensor], sizes: SymbolicSizes) -> dict[Any, int]:
     return {
         size: tensor.shape[axis]
         for tensor, formulas in zip(tensors, sizes, strict=True)
@@ -146,7 +146,9 @@ def _symbols(tensors: Sequence[Tensor], sizes: Sizes) -> dict[Any, int]:
     }
 
 
-def shapes_with(tensors: Sequence[Tensor], sizes: Sizes, chosen: Mapping[Any, Any]) -> Shapes:
+def shapes_with(
+    tensors: Sequence[Tensor], sizes: SymbolicSizes, chosen: Mapping[Any, Any]
+) -> InputShapes:
     """The shapes, with other values for some of the symbols."""
     values = _symbols(tensors, sizes)
     values |= {symbol: value for symbol, value in chosen.items() if symbol in values}

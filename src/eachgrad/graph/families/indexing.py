@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eachgrad.graph.derive import SHARED, UNKNOWN, Claim, Routed, Step, Verdict, derives, routes
+from eachgrad.graph.derive import SHARED, UNKNOWN, Claim, NodeStep, Routed, Verdict, derives, routes
 from eachgrad.graph.layout import NOBODY, Grid, Layout, agree, collapsed, stretched, varying
 from eachgrad.graph.nodes import Shape
 
@@ -50,19 +50,19 @@ def unbroadcast(grid: Grid, shape: Shape) -> Claim | Verdict:
 
 
 @derives("Gather IndexSelect")
-def read_along_one_dimension(step: Step) -> Verdict:
+def read_along_one_dimension(step: NodeStep) -> Verdict:
     return step.unless(step.dim in step.dims("dim"))
 
 
 @derives("IndexFill", _INDEXED_WRITES, _SCATTERS)
-def write_along_one_dimension(step: Step) -> Verdict:
+def write_along_one_dimension(step: NodeStep) -> Verdict:
     if step.slot == 0:
         return step.layout
     return step.unless(step.dim in step.dims("dim"))
 
 
 @routes("IndexSelect")
-def selected(step: Step) -> Routed:
+def selected(step: NodeStep) -> Routed:
     if not step.shape:
         return UNKNOWN
     (dim,) = step.dims("dim")
@@ -75,7 +75,7 @@ def selected(step: Step) -> Routed:
 
 
 @routes(_INDEXED_WRITES)
-def written_rows(step: Step) -> Routed:
+def written_rows(step: NodeStep) -> Routed:
     if step.slot == 0:
         return step.layout
     if not step.shape or len(step.shape) != len(step.input_shape):
@@ -87,7 +87,7 @@ def written_rows(step: Step) -> Routed:
 
 
 @routes("Gather")
-def gathered(step: Step) -> Routed:
+def gathered(step: NodeStep) -> Routed:
     if not step.shape or len(step.shape) != len(step.input_shape):
         return UNKNOWN
     (along,), grid, index = step.dims("dim"), step.grid(), host(step.saved("index"))
@@ -103,7 +103,7 @@ def gathered(step: Step) -> Routed:
 
 
 @routes(_SCATTERS)
-def scattered_values(step: Step) -> Routed:
+def scattered_values(step: NodeStep) -> Routed:
     if step.slot == 0:
         return step.layout
     index = step.saved("index")
@@ -119,14 +119,14 @@ def scattered_values(step: Step) -> Routed:
 
 
 @routes("Take")
-def taken(step: Step) -> Routed:
+def taken(step: NodeStep) -> Routed:
     size = int(np.prod(step.input_shape))
     found = scattered(step.grid(), [size], (host(step.saved("index")),))
     return Claim(found.grid.reshape(step.input_shape)) if isinstance(found, Claim) else found
 
 
 @routes("MaskedSelect")
-def masked_values(step: Step) -> Routed:
+def masked_values(step: NodeStep) -> Routed:
     mask = step.saved("mask")
     shape = np.broadcast_shapes(mask.shape, step.input_shape)
     grid = np.full(shape, NOBODY)
@@ -135,12 +135,12 @@ def masked_values(step: Step) -> Routed:
 
 
 @derives("MaskedScatter")
-def masked_write(step: Step) -> Verdict:
+def masked_write(step: NodeStep) -> Verdict:
     return step.broadcast() if step.slot == 0 else UNKNOWN
 
 
 @routes("MaskedScatter")
-def masked_source(step: Step) -> Routed:
+def masked_source(step: NodeStep) -> Routed:
     if step.slot == 0:
         return unbroadcast(step.grid(), step.input_shape)
     mask = np.broadcast_to(host(step.saved("mask")), step.shape)
@@ -186,7 +186,7 @@ def _is_mask(index: Tensor) -> bool:
 
 
 @derives("Index UnsafeIndex")
-def advanced_index(step: Step) -> Verdict:
+def advanced_index(step: NodeStep) -> Verdict:
     indexing = _Indexing.of(step.saved("indices"), len(step.input_shape))
     for dim, result_dim in indexing.whole.items():
         if result_dim == step.dim:
@@ -205,7 +205,7 @@ def advanced_index(step: Step) -> Verdict:
 
 
 @routes("Index UnsafeIndex")
-def indexed(step: Step) -> Routed:
+def indexed(step: NodeStep) -> Routed:
     indexing = _Indexing.of(step.saved("indices"), len(step.input_shape))
     grid, places = step.grid(), indexing.places()
     if not places:
@@ -230,7 +230,7 @@ def indexed(step: Step) -> Routed:
 
 
 @derives(_PUTS)
-def advanced_write(step: Step) -> Verdict:
+def advanced_write(step: NodeStep) -> Verdict:
     if step.slot == 0:
         return step.layout
     indexing = _Indexing.of(step.saved("indices"), len(step.shape))
@@ -241,7 +241,7 @@ def advanced_write(step: Step) -> Verdict:
 
 
 @routes(_PUTS)
-def written_values(step: Step) -> Routed:
+def written_values(step: NodeStep) -> Routed:
     if step.slot == 0 or step.layout.period == 1:
         return step.layout
     grid, places = step.grid(), _Indexing.of(step.saved("indices"), len(step.shape)).places()
@@ -253,5 +253,5 @@ def written_values(step: Step) -> Routed:
 
 
 @derives("Embedding")
-def embedding(step: Step) -> Verdict:
+def embedding(step: NodeStep) -> Verdict:
     return SHARED if step.dim < len(step.shape) - 1 else step.to(1)

@@ -1,7 +1,7 @@
 """Products, convolution, pooling, normalisation, attention and recurrence."""
 
 from eachgrad.graph import nodes
-from eachgrad.graph.derive import INTERACTS, SHARED, UNKNOWN, Step, Verdict, derives
+from eachgrad.graph.derive import INTERACTS, SHARED, UNKNOWN, NodeStep, Verdict, derives
 
 # The dimensions of each input, then of the output. A star is an added, broadcast term.
 PRODUCTS = {
@@ -20,13 +20,13 @@ def first_factor(node: nodes.Node) -> str:
     return "self" if nodes.operation(node) == "Mm" else "mat1"
 
 
-def follows_sparse_matrix(step: Step) -> bool:
+def follows_sparse_matrix(step: NodeStep) -> bool:
     is_right_factor = step.slot == len(step.node.next_functions) - 1
     return is_right_factor and nodes.saves_sparse(step.node, first_factor(step.node))
 
 
 @derives(*PRODUCTS)
-def product(step: Step) -> Verdict:
+def product(step: NodeStep) -> Verdict:
     *inputs, output = PRODUCTS[nodes.operation(step.node)].split()
     if inputs[step.slot] == "*":
         return step.broadcast()
@@ -38,7 +38,7 @@ def product(step: Step) -> Verdict:
     return SHARED if dim < 0 else step.to(dim)
 
 
-def _attends_within_a_record(step: Step) -> bool:
+def _attends_within_a_record(step: NodeStep) -> bool:
     """As where a loop over the records keeps each one's last token. No stranger's NaN is there."""
     if step.layout.sole is None or nodes.operation(step.node) != "Bmm":
         return False
@@ -46,7 +46,7 @@ def _attends_within_a_record(step: Step) -> bool:
 
 
 @derives("GroupedMm")
-def product_by_expert(step: Step) -> Verdict:
+def product_by_expert(step: NodeStep) -> Verdict:
     """Runs of the rows of a matrix, each times its own of a stack of matrices."""
     if step.dim != 0 or len(step.shape) != 2 or len(step.setting("mat2_sym_sizes")) != 3:
         return UNKNOWN
@@ -54,7 +54,7 @@ def product_by_expert(step: Step) -> Verdict:
 
 
 @derives("Convolution")
-def convolution(step: Step) -> Verdict:
+def convolution(step: NodeStep) -> Verdict:
     if step.dim == 0:
         return step.to(0) if step.slot == 0 else SHARED
     # StyleGAN2 folds the batch into the groups, and gives each sample a weight of its own.
@@ -66,7 +66,7 @@ def convolution(step: Step) -> Verdict:
 
 
 @derives("ConvolutionBackward")
-def convolution_input_gradient(step: Step) -> Verdict:
+def convolution_input_gradient(step: NodeStep) -> Verdict:
     """The inputs are the output's gradient, the input and the weight."""
     if step.output != 0 or step.dim != 0:
         return UNKNOWN
@@ -90,18 +90,18 @@ _spatial(3, "PixelShuffle", "PixelUnshuffle")
 
 
 @derives("Im2Col Col2Im")
-def image_patches(step: Step) -> Verdict:
+def image_patches(step: NodeStep) -> Verdict:
     batched = max(len(step.shape), len(step.input_shape)) == 4
     return step.unless(step.dim != 0 or not batched)
 
 
 @derives("GridSampler2D GridSampler3D CudnnGridSampler AffineGridGenerator ChannelShuffle")
-def batch_first(step: Step) -> Verdict:
+def batch_first(step: NodeStep) -> Verdict:
     return step.unless(step.dim != 0)
 
 
 @derives("NativeGroupNorm")
-def group_norm(step: Step) -> Verdict:
+def group_norm(step: NodeStep) -> Verdict:
     """A gradient penalty also uses the statistics, which are ``[batch, groups]``."""
     if step.dim != 0:
         return UNKNOWN
@@ -109,7 +109,7 @@ def group_norm(step: Step) -> Verdict:
 
 
 @derives("NativeLayerNorm FusedRmsNorm NativeLayerNormBackward")
-def layer_norm(step: Step) -> Verdict:
+def layer_norm(step: NodeStep) -> Verdict:
     if step.output != 0 or step.dim >= len(step.shape) - len(step.setting("normalized_shape")):
         return UNKNOWN
     return step.broadcast()
@@ -119,7 +119,7 @@ BATCH_NORMS = "NativeBatchNorm NativeBatchNormLegit CudnnBatchNorm MiopenBatchNo
 
 
 @derives(BATCH_NORMS)
-def batch_norm(step: Step) -> Verdict:
+def batch_norm(step: NodeStep) -> Verdict:
     if step.dim == 1:  # InstanceNorm folds the batch into the channels.
         return step.to(1 if step.slot == 0 else 0)
     if step.slot != 0:
@@ -131,7 +131,7 @@ def batch_norm(step: Step) -> Verdict:
     "ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttention",
     "ScaledDotProductEfficientAttention ScaledDotProductCudnnAttention",
 )
-def attention(step: Step) -> Verdict:
+def attention(step: NodeStep) -> Verdict:
     """Queries, keys, values and the mask are ``[batch, heads, positions, ...]``."""
     if step.output != 0 or step.dim > 1:
         return UNKNOWN
@@ -139,7 +139,7 @@ def attention(step: Step) -> Verdict:
 
 
 @derives("MkldnnRnnLayer")
-def fused_lstm(step: Step) -> Verdict:
+def fused_lstm(step: NodeStep) -> Verdict:
     """Sequences are ``[T, batch, features]`` and states ``[batch, features]``."""
     if step.dim != len(step.shape) - 2:
         return UNKNOWN
@@ -147,5 +147,5 @@ def fused_lstm(step: Step) -> Verdict:
 
 
 @derives("ThnnFusedLstmCell ThnnFusedGruCell")
-def fused_cell(step: Step) -> Verdict:
+def fused_cell(step: NodeStep) -> Verdict:
     return step.broadcast() if step.dim == 0 else UNKNOWN

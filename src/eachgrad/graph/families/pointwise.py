@@ -1,6 +1,6 @@
 """Operations in which an output element depends on one element of each broadcast input."""
 
-from eachgrad.graph.derive import UNKNOWN, Step, Verdict, derives
+from eachgrad.graph.derive import UNKNOWN, NodeStep, Verdict, derives
 
 ARITHMETIC = """
     Abs Acos Acosh Add Addcdiv Addcmul Angle Asin Asinh Atan Atan2 Atanh Ceil Clamp ClampMax
@@ -27,11 +27,11 @@ SECOND_ORDER = " ".join(f"{name}Backward" for name in f"{ACTIVATIONS} NativeDrop
 
 
 @derives(ARITHMETIC, ACTIVATIONS, COPIES_AND_MASKS, LOSSES, SECOND_ORDER)
-def pointwise(step: Step) -> Verdict:
+def pointwise(step: NodeStep) -> Verdict:
     return step.broadcast()
 
 
 @derives("BackwardHookFunctionBackward")
-def module_hook_marker(step: Step) -> Verdict:
+def module_hook_marker(step: NodeStep) -> Verdict:
     """``register_full_backward_hook`` sends a module's tensors through this identity."""
     return step.layout if len(step.node.next_functions) == 1 else UNKNOWN

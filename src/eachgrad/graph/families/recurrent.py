@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from eachgrad.graph import nodes
-from eachgrad.graph.derive import SHARED, UNKNOWN, Claim, Routed, Step, Verdict, derives, routes
+from eachgrad.graph.derive import SHARED, UNKNOWN, Claim, NodeStep, Routed, Verdict, derives, routes
 from eachgrad.graph.families.indexing import scattered
 from eachgrad.graph.layout import Grid, Layout, collapsed, stretched
 from eachgrad.graph.nodes import Edge, Node
@@ -44,7 +44,7 @@ def sequence_owners(output: Edge, layout: Layout) -> Grid | None:
 
 
 @derives("CudnnRnn")
-def whole_sequences(step: Step) -> Verdict:
+def whole_sequences(step: NodeStep) -> Verdict:
     if step.dim != _batch_dim(step.node, is_state=step.output > 0):
         return UNKNOWN
     if is_weight(step.node, step.slot):
@@ -55,7 +55,7 @@ def whole_sequences(step: Step) -> Verdict:
 
 
 @routes("CudnnRnn")
-def sequence_by_sequence(step: Step) -> Routed:
+def sequence_by_sequence(step: NodeStep) -> Routed:
     if is_weight(step.node, step.slot):
         return SHARED
     if (owners := sequence_owners((step.node, step.output), step.layout)) is None:

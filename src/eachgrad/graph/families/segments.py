@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from eachgrad.graph.derive import SHARED, UNKNOWN, Claim, Routed, Step, Verdict, derives, routes
+from eachgrad.graph.derive import SHARED, UNKNOWN, Claim, NodeStep, Routed, Verdict, derives, routes
 from eachgrad.graph.families.indexing import host, scattered
 from eachgrad.graph.families.layers import first_factor, follows_sparse_matrix
 from eachgrad.graph.layout import NOBODY, Grid, collapsed
@@ -26,12 +26,12 @@ def bag_sizes(offsets: torch.Tensor, bags: int, look_ups: int) -> Grid:
 
 
 @derives("EmbeddingBag")
-def embedding_bag(step: Step) -> Verdict:
+def embedding_bag(step: NodeStep) -> Verdict:
     return SHARED if step.slot == 0 and step.dim == 0 else UNKNOWN
 
 
 @routes("EmbeddingBag")
-def bag_weights(step: Step) -> Routed:
+def bag_weights(step: NodeStep) -> Routed:
     bags = collapsed(step.grid(0), [1])
     if step.slot == 0 or bags is None:
         return UNKNOWN
@@ -41,12 +41,12 @@ def bag_weights(step: Step) -> Routed:
 
 
 @derives("SegmentReduce")
-def segment_reduce(step: Step) -> Verdict:
+def segment_reduce(step: NodeStep) -> Verdict:
     return step.unless(step.dim in step.dims("axis"))
 
 
 @routes("SegmentReduce")
-def segments(step: Step) -> Routed:
+def segments(step: NodeStep) -> Routed:
     lengths, offsets = step.saved("lengths"), step.saved("offsets")
     if step.dims("axis") != {0}:
         return UNKNOWN
@@ -55,7 +55,7 @@ def segments(step: Step) -> Routed:
 
 
 @routes("PackPaddedSequence")
-def packed(step: Step) -> Routed:
+def packed(step: NodeStep) -> Routed:
     """The rows are each time step's sequences, one step after another."""
     rows, sizes = collapsed(step.grid(0), range(1, len(step.shape))), _values(step.saved("result1"))
     if rows is None:
@@ -74,7 +74,7 @@ def entries(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Ten
 
 
 @routes("Mm Addmm SparseAddmm", when=follows_sparse_matrix)
-def neighbours(step: Step) -> Routed:
+def neighbours(step: NodeStep) -> Routed:
     """Each row of a sparse matrix's product takes only the rows that its entries name."""
     rows, columns, _ = entries(step.saved(first_factor(step.node)))
     if (owners := collapsed(step.grid(0), [1])) is None:

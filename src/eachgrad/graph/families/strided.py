@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from eachgrad.graph import nodes
-from eachgrad.graph.derive import UNKNOWN, Routed, Step, Verdict, derives, routes
+from eachgrad.graph.derive import UNKNOWN, NodeStep, Routed, Verdict, derives, routes
 from eachgrad.graph.families.indexing import scattered, unbroadcast
 from eachgrad.graph.layout import Grid, Layout, varying
 from eachgrad.graph.nodes import Shape
@@ -28,7 +28,7 @@ _ELEMENTWISE = frozenset(
 
 
 @dataclass(frozen=True)
-class Window:
+class MemoryWindow:
     """Where a tensor's elements lie in memory."""
 
     shape: Shape
@@ -48,7 +48,7 @@ class Window:
         reach = sum((self.shape[dim] - 1) * (self.strides[dim] % span) for dim in others)
         return block if self.offset % span + reach < step else None
 
-    def layout_like(self, other: "Window", layout: Layout) -> Layout | None:
+    def layout_like(self, other: "MemoryWindow", layout: Layout) -> Layout | None:
         """This window's layout, given that of another window on the same memory."""
         block = other.memory_block(layout)
         for dim, stride in enumerate(self.strides):
@@ -64,7 +64,7 @@ class Window:
         terms = map(np.multiply, np.indices(sizes, sparse=True), self.strides)
         return np.asarray(sum(terms, self.offset))
 
-    def indices_in(self, base: "Window", dims: Sequence[int]) -> tuple[Grid, ...]:
+    def indices_in(self, base: "MemoryWindow", dims: Sequence[int]) -> tuple[Grid, ...]:
         """Where this window's elements lie along ``dims`` of a dense one, and zero elsewhere."""
         block = min(base.strides[dim] for dim in dims)
         span = max(base.strides[dim] * base.shape[dim] for dim in dims)
@@ -98,7 +98,7 @@ class _DryRun(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.windows: list[Window] = []
+        self.windows: list[MemoryWindow] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -110,7 +110,9 @@ class _DryRun(TorchDispatchMode):
             return func(*args)
         if name in _ALLOCATIONS:
             result = func(*args, **(kwargs or {}))
-            self.windows.append(Window(result.shape, result.stride(), result.storage_offset()))
+            self.windows.append(
+                MemoryWindow(result.shape, result.stride(), result.storage_offset())
+            )
             return result
         if name not in _ELEMENTWISE and torch.Tag.pointwise not in func.tags:
             raise _NotElementwiseError
@@ -120,7 +122,7 @@ class _DryRun(TorchDispatchMode):
         return torch.empty(torch.broadcast_shapes(*shapes), dtype=args[0].dtype, device="meta")
 
 
-def _windows(step: Step) -> list[Window]:
+def _windows(step: NodeStep) -> list[MemoryWindow]:
     dtype = nodes.metadata((step.node, step.output)).dtype
     grad = torch.empty(step.shape, dtype=dtype, device="meta")
     run = _DryRun()
@@ -133,23 +135,23 @@ def _windows(step: Step) -> list[Window]:
 
 
 @derives("AsStrided")
-def view_of_changed_base(step: Step) -> Verdict:
+def view_of_changed_base(step: NodeStep) -> Verdict:
     windows = step.once(_windows)
     if len(windows) != 3:  # The memory, the view and the base.
         return UNKNOWN
-    view = Window(step.shape, step.setting("stride"), windows[1].offset)
+    view = MemoryWindow(step.shape, step.setting("stride"), windows[1].offset)
     return windows[2].layout_like(view, step.layout) or UNKNOWN
 
 
 @routes("AsStrided")
-def part_of_changed_base(step: Step) -> Routed:
+def part_of_changed_base(step: NodeStep) -> Routed:
     if step.layout.period == 1 and prod(step.shape) >= prod(step.input_shape):
         return step.layout
     windows = step.once(_windows)
     dims = [dim for dim, size in enumerate(step.input_shape) if size > 1]
     if len(windows) != 3 or not dims or not windows[2].is_dense:
         return UNKNOWN
-    base, view = windows[2], Window(step.shape, step.setting("stride"), windows[1].offset)
+    base, view = windows[2], MemoryWindow(step.shape, step.setting("stride"), windows[1].offset)
     addresses = view.addresses(range(len(step.shape))) - base.offset
     if addresses.min() < 0 or addresses.max() >= prod(base.shape):
         return UNKNOWN
@@ -157,7 +159,7 @@ def part_of_changed_base(step: Step) -> Routed:
 
 
 @derives("CopySlices")
-def change_through_view(step: Step) -> Verdict:
+def change_through_view(step: NodeStep) -> Verdict:
     """Slot 0 is the base before the change; the others are broadcast against the view."""
     windows = step.once(_windows)
     if len(windows) < 2 or prod(windows[0].shape) != prod(step.shape):
@@ -172,7 +174,7 @@ def change_through_view(step: Step) -> Verdict:
 
 
 @routes("CopySlices")
-def change_of_a_part(step: Step) -> Routed:
+def change_of_a_part(step: NodeStep) -> Routed:
     if step.layout.period == 1:
         return step.layout
     windows, grid = step.once(_windows), step.grid()

@@ -1,10 +1,10 @@
 """``linear`` as one node, which MPS keeps. Other devices break it up into matrix products."""
 
-from eachgrad.graph.derive import SHARED, Step, Verdict, derives
+from eachgrad.graph.derive import SHARED, NodeStep, Verdict, derives
 
 
 @derives("Linear")
-def linear(step: Step) -> Verdict:
+def linear(step: NodeStep) -> Verdict:
     """``[..., in]`` and ``[out, in]`` give ``[..., out]``. A weight ``[in]`` gives ``[...]``."""
     if step.slot == 0:
         return step.to(step.dim) if step.dim < len(step.input_shape) - 1 else SHARED

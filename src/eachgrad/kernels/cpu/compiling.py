@@ -23,7 +23,7 @@ from torch import Tensor
 
 from eachgrad.kernels.cpu import cache
 from eachgrad.kernels.cpu.emitting import INT64, PointerType
-from eachgrad.kernels.cpu.threads import run_on_team
+from eachgrad.kernels.cpu.threads import run_on_threads
 from eachgrad.kernels.switch import vector_lanes
 
 _LOG = logging.getLogger("eachgrad")
@@ -92,7 +92,7 @@ class Kernel:
                 compiled = self._entries.get(tuple(key)) or self._compiled(kinds)
                 self._entries[tuple(key)] = compiled
         block = (ctypes.c_int64 * (_PARTS + len(words)))(0, compiled.body, *words)
-        run_on_team(compiled.entry.address, ctypes.addressof(block), parts)
+        run_on_threads(compiled.entry.address, ctypes.addressof(block), parts)
 
     def _compiled(self, kinds: tuple[Any, ...]) -> _Compiled:
         # Numba's cache watches only a function's own file, so the name stands for the rest.

@@ -3,39 +3,30 @@
 import math
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from eachgrad.kernels import cpu
+from eachgrad.kernels.cpu.gram_sizes import (
+    MOST_POSITIONS,
+    SPARE,
+    STAGE_PITCH,
+    WORTH_COMPILING,
+    Factor,
+)
 from eachgrad.kernels.cpu.threads import parts_for, scratch
 from eachgrad.kernels.geometry import Geometry
 from eachgrad.kernels.stock.convolution import patches
 from eachgrad.kernels.stock.gram import Factors, guarded
 
-SPARE = 8  # rows and columns beyond a Gram matrix: the kernel's blocks overrun, then zeros
-RUN = 384  # values of each position that it stages at once
-STAGE_PITCH = RUN + 16  # an odd number of cache lines
-_WORTH_COMPILING = 1 << 18  # multiplications
 _NO_TAPS = torch.empty(0, dtype=torch.int64, device="cpu")
-_MOST_POSITIONS = 256  # or the stage leaves the second-level cache
-
-
-class Factor(NamedTuple):
-    """A [samples, positions, width] tensor, with either positions or values adjacent in memory."""
-
-    positions: int
-    width: int
-    sample_stride: int
-    position_stride: int
-    value_stride: int
 
 
 def suits(left: Tensor, right: Tensor) -> bool:
     positions = max(left.shape[1], right.shape[1])
-    large = positions * (left.numel() + right.numel()) >= _WORTH_COMPILING
-    pays = large and positions <= _MOST_POSITIONS and 2 * len(left) >= torch.get_num_threads()
+    large = positions * (left.numel() + right.numel()) >= WORTH_COMPILING
+    pays = large and positions <= MOST_POSITIONS and 2 * len(left) >= torch.get_num_threads()
     return pays and cpu.suits(left, right)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from eachgrad.kernels.cpu import vectors as v
 from eachgrad.kernels.cpu.compiling import Kernel, routine, share
 from eachgrad.kernels.cpu.emitting import PointerType, Register, Symbol, loop, unrolled
-from eachgrad.kernels.cpu.gram import RUN, SPARE, STAGE_PITCH, Factor
+from eachgrad.kernels.cpu.gram_sizes import RUN, SPARE, STAGE_PITCH, Factor
 from eachgrad.kernels.cpu.products import interleave
 from eachgrad.kernels.stock.gram import HUGE
 

@@ -167,22 +167,22 @@ def _along_channels(
                 own.builder.store(vectors.total(total.get()).value, place.value)
 
 
-class _Piece(NamedTuple):
+class _VectorSpan(NamedTuple):
     offset: Symbol
     lanes: int
     valid: Symbol | None  # how many lanes lie inside the run, if not all
 
 
-def _pieces(length: Symbol, width: int) -> Iterator[_Piece]:
+def _pieces(length: Symbol, width: int) -> Iterator[_VectorSpan]:
     """Emit the caller's loop body for a run's bundles, its other vectors, and its last lanes."""
     builder, done = length.builder, length.like(0)
     for size in (_BUNDLE * width, width):
         count = length.holding(builder.udiv((length - done).value, length.like(size).value))
         for index in loop(count):
-            yield _Piece(done + index * size, size, None)
+            yield _VectorSpan(done + index * size, size, None)
         done = done + count * size
     with builder.if_then(builder.icmp_signed("<", done.value, length.value)):
-        yield _Piece(done, width, length - done)
+        yield _VectorSpan(done, width, length - done)
 
 
 def _chosen_step(code: Symbol) -> Iterator[_Step]:
@@ -194,7 +194,7 @@ def _chosen_step(code: Symbol) -> Iterator[_Step]:
 
 
 def _apply(
-    step: _Step, data: Sequence[Symbol], start: Symbol, piece: _Piece, row: _Row
+    step: _Step, data: Sequence[Symbol], start: Symbol, piece: _VectorSpan, row: _Row
 ) -> Sequence[Symbol]:
     x, grad, out = (streams.with_lanes(p + (start + piece.offset), piece.lanes) for p in data)
 

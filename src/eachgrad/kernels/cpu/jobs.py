@@ -4,7 +4,7 @@ import ctypes
 import itertools
 from collections.abc import Callable
 
-from eachgrad.kernels.cpu.threads import run_on_team
+from eachgrad.kernels.cpu.threads import run_on_threads
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -29,7 +29,7 @@ def run_each(job: Callable[[int], None], count: int, threaded: bool) -> None:
             errors.append(error)
 
     callback = _Callback(work)
-    run_on_team(ctypes.cast(callback, ctypes.c_void_p).value or 0, 0, count)
+    run_on_threads(ctypes.cast(callback, ctypes.c_void_p).value or 0, 0, count)
     if errors:
         raise errors[0]
     if len(done) != count:  # An interrupt can land outside the try block.

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from eachgrad.kernels import cpu
-from eachgrad.kernels.cpu.gram import _MOST_POSITIONS, _WORTH_COMPILING, SPARE, STAGE_PITCH
+from eachgrad.kernels.cpu.gram_sizes import MOST_POSITIONS, SPARE, STAGE_PITCH, WORTH_COMPILING
 from eachgrad.kernels.cpu.threads import parts_for, scratch
 from eachgrad.kernels.stock.gram import guarded
 
@@ -16,9 +16,9 @@ from eachgrad.kernels.stock.gram import guarded
 def most_positions(left: Tensor, right: Tensor) -> int:
     """Of a sample that suits the kernel. With more, its gradient is cheaper than half a matrix."""
     rows, columns = left.shape[1], right.shape[1]
-    if 8 * (left.numel() + right.numel()) < _WORTH_COMPILING or not cpu.suits(left, right):
+    if 8 * (left.numel() + right.numel()) < WORTH_COMPILING or not cpu.suits(left, right):
         return 0
-    return min(_MOST_POSITIONS, 2 * rows * columns // (rows + columns))
+    return min(MOST_POSITIONS, 2 * rows * columns // (rows + columns))
 
 
 def squared_norms(

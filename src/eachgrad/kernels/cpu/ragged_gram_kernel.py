@@ -4,8 +4,8 @@ from typing import Any
 
 from eachgrad.kernels.cpu import vectors as v
 from eachgrad.kernels.cpu.compiling import Kernel, routine
-from eachgrad.kernels.cpu.gram import Factor
 from eachgrad.kernels.cpu.gram_kernel import gram_sums
+from eachgrad.kernels.cpu.gram_sizes import Factor
 
 _one_samples_sums = routine(gram_sums._function)
 

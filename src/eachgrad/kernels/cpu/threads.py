@@ -41,7 +41,7 @@ def _openmp_parallel() -> Callable[[int, int, int, int], None] | None:
     return parallel
 
 
-def run_on_team(address: int, argument: int, parts: int) -> None:
+def run_on_threads(address: int, argument: int, parts: int) -> None:
     """Call the C function `void (void *)` at `address` from each thread, and wait for them all."""
     threads = torch.get_num_threads()
     if parts > 1 and threads > 1 and not _forked and (parallel := _openmp_parallel()):

@@ -28,7 +28,7 @@ _FEWEST_BOXES = 16  # In one run, or its tile costs more to store than to comput
 
 
 @dataclass(frozen=True)
-class Tiling:
+class ProductTiling:
     """What a kernel is compiled for."""
 
     inputs: int  # Channels in one group.
@@ -207,7 +207,9 @@ def _three(values: Any, missing: int) -> Three:
 
 
 @lru_cache(maxsize=1024)
-def _tiling(geometry: Geometry, size: Three, itemsize: int, precision: str) -> tuple[Tiling, int]:
+def _tiling(
+    geometry: Geometry, size: Three, itemsize: int, precision: str
+) -> tuple[ProductTiling, int]:
     """The tiling for an output of `size`, and its number of boxes."""
     depth, height, width = size
     positions = block(math.prod(size), 128 // itemsize)
@@ -223,7 +225,7 @@ def _tiling(geometry: Geometry, size: Three, itemsize: int, precision: str) -> t
     channels = geometry.weight_shape[1], outputs, geometry.groups
     tile = block(geometry.patch_size, 128), block(outputs, 128 if itemsize == 2 else 64)
     dilation = _three(geometry.dilation, 1)
-    tiling = Tiling(*channels, kernel, stride, padding, dilation, box, *tile, precision)
+    tiling = ProductTiling(*channels, kernel, stride, padding, dilation, box, *tile, precision)
     return tiling, math.prod(math.ceil(n / side) for n, side in zip(size, box, strict=True))
 
 
@@ -240,7 +242,7 @@ def _layout(tensor: Tensor) -> tuple[int, ...]:
     return *_three(tensor.shape[2:], 1), tensor.stride(0), steps[1], *_three(steps[2:], 0)
 
 
-class _Product:
+class _PatchProduct:
     def __init__(self, x: Tensor, g: Tensor, geometry: Geometry, precision: str = _EXACT) -> None:
         precision = precision if x.itemsize == 4 else "tf32"  # Narrow factors ignore it.
         self.tiling, self.boxes = _tiling(geometry, _three(g.shape[2:], 1), x.itemsize, precision)
@@ -257,7 +259,7 @@ class _Product:
 def _weight_grads(x: Tensor, g: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
     """As in a plain step, float32 is multiplied as TF32 if cuDNN is allowed to."""
     is_tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    product, count = _Product(x, g, geometry, "tf32" if is_tf32 else _EXACT), len(x)
+    product, count = _PatchProduct(x, g, geometry, "tf32" if is_tf32 else _EXACT), len(x)
     runs = splits(count * product.tiling.tiles, product.boxes, _FEWEST_BOXES, x.device)
     outputs, inputs, *kernel = geometry.weight_shape
     shape = count, runs, outputs, *kernel, inputs
@@ -271,7 +273,7 @@ def tile_squares(
     x: Tensor, g: Tensor, geometry: Geometry, keep: Tensor | None, doubts: Tensor | None
 ) -> Tensor:
     """[samples, tiles]"""
-    product = _Product(x, g, geometry)
+    product = _PatchProduct(x, g, geometry)
     out = x.new_empty(len(x), product.tiling.tiles, dtype=torch.float32)
     keep = None if keep is None else keep.contiguous()
     product.run(_square, len(x), keep, doubts, out, product.boxes)
@@ -283,7 +285,7 @@ def _squared_norms(x: Tensor, g: Tensor, geometry: Geometry, keep: Tensor | None
 
 
 def _weighted_sum(x: Tensor, g: Tensor, geometry: Geometry, weights: Tensor) -> Tensor:
-    product, count = _Product(x, g, geometry), len(x)
+    product, count = _PatchProduct(x, g, geometry), len(x)
     fewest = math.ceil(_FEWEST_BOXES / product.boxes)
     runs = splits(product.tiling.tiles, count, fewest, x.device)
     out = x.new_empty(runs, *geometry.weight_shape, dtype=torch.float32)

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from eachgrad.kernels.cuda.launching import VECTOR, Table, find_row, is_aligned, launch, pointer
-from eachgrad.kernels.cuda.proof import Outline, Proven
+from eachgrad.kernels.cuda.proof import ArgumentOutline, Proven
 from eachgrad.kernels.stock import dense as stock
 
 _DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
@@ -164,12 +164,12 @@ _SHAPES = [((1 << 15) + 24,), (7, 9), *[(16,)] * 22]  # Enough of them to time a
 _SAMPLES = 3
 
 
-def _examples(dtype: torch.dtype) -> tuple[Outline, ...]:
-    return tuple(Outline.packed((_SAMPLES, *shape), dtype) for shape in _SHAPES)
+def _examples(dtype: torch.dtype) -> tuple[ArgumentOutline, ...]:
+    return tuple(ArgumentOutline.packed((_SAMPLES, *shape), dtype) for shape in _SHAPES)
 
 
-_MASKS = (*(Outline.packed(shape, torch.bool) for shape in _SHAPES[:2]), *[None] * 22)
-_WEIGHTS = (Outline.packed((_SAMPLES,), torch.float32),) * len(_SHAPES)
+_MASKS = (*(ArgumentOutline.packed(shape, torch.bool) for shape in _SHAPES[:2]), *[None] * 22)
+_WEIGHTS = (ArgumentOutline.packed((_SAMPLES,), torch.float32),) * len(_SHAPES)
 _GRADS_OF = {dtype: _examples(dtype) for dtype in _DTYPES}
 
 squared_norms = Proven(

@@ -24,7 +24,7 @@ from eachgrad.kernels.cuda.planes import (
     tile_at,
     write_pair,
 )
-from eachgrad.kernels.cuda.proof import Outline, Proven
+from eachgrad.kernels.cuda.proof import ArgumentOutline, Proven
 from eachgrad.kernels.stock import group_norm as stock
 
 
@@ -293,8 +293,10 @@ def _both_ways(
 
 def _example(x: Tensor, groups: int, activation: str | None) -> tuple[Hashable, ...]:
     """The odd bias keeps values away from ReLU's kink, where rounding would decide a gradient."""
-    weight, bias = (Outline.packed((x.shape[1],), torch.float32, shift) for shift in (0, 0.1234))
-    packed = Outline.packed(x.shape, x.dtype, channels_last=stock.is_channels_last(x))
+    weight, bias = (
+        ArgumentOutline.packed((x.shape[1],), torch.float32, shift) for shift in (0, 0.1234)
+    )
+    packed = ArgumentOutline.packed(x.shape, x.dtype, channels_last=stock.is_channels_last(x))
     return *[replace(packed, has_samples=True)] * 2, weight, bias, groups, 0.1, activation
 
 

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from eachgrad.kernels.cuda.launching import Table, find_row, launch, pointer, uploaded
-from eachgrad.kernels.cuda.proof import Outline, Proven
+from eachgrad.kernels.cuda.proof import ArgumentOutline, Proven
 from eachgrad.kernels.stock import chacha as stock
 from eachgrad.kernels.stock.noise import rounder_for
 
@@ -171,7 +171,7 @@ def _filled(masks: Sequence[Tensor], key: bytes, least: int) -> Sequence[Tensor]
 
 _SIZES, _KEY = (5000, 3), bytes(range(32))
 _TOTALS, _MASKS = (
-    tuple(Outline.packed((size,), dtype) for size in _SIZES)
+    tuple(ArgumentOutline.packed((size,), dtype) for size in _SIZES)
     for dtype in (torch.float32, torch.bool)
 )
 _NOISE_EXAMPLE = _TOTALS, (_MASKS[0], None), _KEY, 3.0, 0.25

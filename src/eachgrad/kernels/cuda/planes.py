@@ -18,7 +18,7 @@ _FEWEST_TILES = 4  # In one run.
 
 
 @dataclass(frozen=True)
-class Tile:
+class PlaneTile:
     """What a kernel is compiled for."""
 
     all_channels: int
@@ -41,7 +41,7 @@ class Walk:
         else:
             across = block(channels, 64, least=1)
             along = block(positions, _TILE_VALUES // across, least=1)
-        self._tile, self._device = Tile(channels, across, along), x.device
+        self._tile, self._device = PlaneTile(channels, across, along), x.device
         tiles = math.ceil(positions / along)
         self.runs = splits(self._samples * self._tile.columns, tiles, _FEWEST_TILES, x.device)
         self.extent = positions, math.ceil(tiles / self.runs) * along

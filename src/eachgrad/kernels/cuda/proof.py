@@ -30,7 +30,7 @@ _LOCK = threading.RLock()  # One proof at a time, or they would spoil each other
 
 
 @dataclass(frozen=True)
-class Outline:
+class ArgumentOutline:
     """A tensor without its values."""
 
     shape: tuple[int, ...]
@@ -47,7 +47,7 @@ class Outline:
         dtype: torch.dtype,
         shift: float = 0.0,
         channels_last: bool = False,
-    ) -> "Outline":
+    ) -> "ArgumentOutline":
         order = [0, *range(2, len(shape)), 1] if channels_last else list(range(len(shape)))
         inner = (order[order.index(dim) + 1 :] for dim in range(len(shape)))
         strides = tuple(math.prod(shape[dim] for dim in dims) for dims in inner)
@@ -66,7 +66,7 @@ class Outline:
 
 def outlined(*arguments: Any) -> tuple[Hashable, ...]:
     return tuple(
-        Outline(
+        ArgumentOutline(
             x.shape, x.stride(), x.dtype, int(x.storage_offset()) % 16, 0, x.is_floating_point()
         )
         if isinstance(x, Tensor)
@@ -79,7 +79,7 @@ def _made_up(outlines: Any, device: torch.device) -> Any:
     generator = torch.Generator(device).manual_seed(0)
 
     def filled(x: Any) -> Any:
-        if isinstance(x, Outline):
+        if isinstance(x, ArgumentOutline):
             return x.made_up(device, generator)
         return tuple(map(filled, x)) if type(x) is tuple else x
 
@@ -87,7 +87,7 @@ def _made_up(outlines: Any, device: torch.device) -> Any:
 
 
 def _with_few_samples(x: Any) -> Any:
-    if isinstance(x, Outline) and x.has_samples:
+    if isinstance(x, ArgumentOutline) and x.has_samples:
         return replace(x, shape=(min(x.shape[0], 2), *x.shape[1:]))
     return x
 
@@ -95,7 +95,7 @@ def _with_few_samples(x: Any) -> Any:
 @lru_cache(maxsize=4096)
 def _class_of(x: Any) -> Hashable:
     """What the choice of tiles, and Triton's own specialising, can tell apart."""
-    if isinstance(x, Outline):
+    if isinstance(x, ArgumentOutline):
         sizes = [(n - 1).bit_length() for n in x.shape]
         grains = [(n == 1, math.gcd(n, 16)) for n in (*x.shape[1:], *x.strides, x.offset)]
         return x.dtype, *sizes, *grains

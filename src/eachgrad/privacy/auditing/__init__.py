@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eachgrad import arguments
 from eachgrad.errors import InvalidArgument
 from eachgrad.precision import widened
-from eachgrad.privacy import arguments, optimizers
+from eachgrad.privacy import optimizers
 from eachgrad.privacy.accounting import Phase, composed_epsilon
 from eachgrad.privacy.auditing.bounds import Rates
 from eachgrad.privacy.auditing.canaries import Canaries
@@ -91,13 +92,13 @@ def audit(
     seed, run = arguments.optional_count("seed", seed, least=0), trainer._run
     if not trainer.noise_multiplier:
         raise InvalidArgument("With no noise, ε is inf, so there is no claim to audit. Add noise.")
-    if run.team.shares_batches or run.team.shards_gradients:
+    if run.processes.shares_batches or run.processes.shards_gradients:
         raise InvalidArgument(
             "Canaries need whole parameters, and this model's are sharded. Audit a trainer with "
             "the same arguments on the unsharded model."
         )
     generator = np.random.default_rng(
-        int.from_bytes(run.team.random_bytes(16)) if seed is None else seed
+        int.from_bytes(run.processes.random_bytes(16)) if seed is None else seed
     )
     grads = [(parameter, parameter.grad) for parameter in optimizers.parameters_of(run.optimizer)]
     try:

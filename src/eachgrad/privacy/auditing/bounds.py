@@ -13,8 +13,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from eachgrad.privacy import composition, dependencies
-from eachgrad.privacy.accounting import Phase, composed_epsilon
+from eachgrad.privacy import dependencies
+from eachgrad.privacy.accounting import Phase, composed_epsilon, composition
 
 Floats = NDArray[np.float64]
 

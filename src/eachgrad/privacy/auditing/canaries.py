@@ -16,10 +16,10 @@ from eachgrad.gradients.result import exact_arithmetic
 from eachgrad.gradients.whitening import Whitener
 from eachgrad.kernels.full_precision import full_precision
 from eachgrad.precision import wide_dtype
-from eachgrad.privacy.batches import Records
+from eachgrad.privacy.data.batches import Records
+from eachgrad.privacy.data.people import PeopleRecords
+from eachgrad.privacy.data.user_ids import People
 from eachgrad.privacy.mechanism import Clipper
-from eachgrad.privacy.people import PeopleRecords
-from eachgrad.privacy.user_ids import People
 
 _MOST_CANARIES = 100_000  # In one run, of the planted and of the absent.
 _ABSENT_PER_PLANTED = 10  # More would hardly narrow the confidence limits.
@@ -27,7 +27,7 @@ _ROOMY = 1000  # Under per-layer clipping, a smaller tensor would leave room for
 _ITEMS_PER_PERSON = 3
 
 
-class Reading(NamedTuple):
+class CanaryReading(NamedTuple):
     """One step's gradient, as each canary sees it. A canary's own is at most 1 in the norm."""
 
     match: Tensor  # Its product with the canary's clipped gradient.
@@ -36,7 +36,7 @@ class Reading(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Nest:
+class _ParameterShare:
     """One parameter's part in the canaries."""
 
     places: Tensor  # [canaries], into the flat parameter. One outside it has no part here.
@@ -71,7 +71,7 @@ class Canaries:
         even = clipper.bound / math.sqrt(len(parameters) if is_per_layer else 1)
         bounds = clipper.layer_bounds or dict.fromkeys(parameters, even)
         self._nests = {
-            name: _Nest(
+            name: _ParameterShare(
                 places.to(parameters[name].device), sizes[name], bounds[name] / clipper.bound
             )
             for group in groups
@@ -119,7 +119,7 @@ class Canaries:
             losses.append((rows * directions).sum(1).to(numbers.device))
         return torch.stack(losses).sum(0)
 
-    def read(self, sums: Mapping[str, Tensor], keep: Mapping[str, Tensor]) -> Reading:
+    def read(self, sums: Mapping[str, Tensor], keep: Mapping[str, Tensor]) -> CanaryReading:
         """From the released sums, over the bound."""
         match, energy, exposed = torch.zeros(3, self.planted + self.absent, dtype=torch.float64)
         for name, nest in self._nests.items():
@@ -130,7 +130,7 @@ class Canaries:
             match[held] += nest.share * values * kept
             energy[held] += nest.share**2 * kept
             exposed[held] += (values != 0) & ~kept
-        return Reading(match, energy, exposed > 0)
+        return CanaryReading(match, energy, exposed > 0)
 
 
 @dataclass(frozen=True)

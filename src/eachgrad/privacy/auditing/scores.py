@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from eachgrad.privacy.auditing.canaries import Reading
+from eachgrad.privacy.auditing.canaries import CanaryReading
 from eachgrad.privacy.mechanism import GaussianNoise
 
 
@@ -28,7 +28,7 @@ class Scores:
         self._waiting: deque[tuple[Tensor, Tensor]] = deque()  # For the steps that they spread to.
         self._total = torch.zeros((), dtype=torch.float64)
 
-    def add(self, reading: Reading) -> None:
+    def add(self, reading: CanaryReading) -> None:
         self._matches.appendleft(reading.match)
         self._waiting.append((self._filtered(self._matches), reading.energy))
         self._total = self._total.where(~reading.is_exposed, math.inf)

@@ -10,18 +10,18 @@ from torch import Tensor, nn
 
 from eachgrad.errors import SamplesInteract
 from eachgrad.precision import widened
-from eachgrad.privacy.checks import refusals
-from eachgrad.privacy.checks.collation import Collated
+from eachgrad.privacy import refusals
 from eachgrad.privacy.checks.state import NO_WRITES, Snapshot, Writes, local_part
+from eachgrad.privacy.data.collation import Collated
 from eachgrad.privacy.flow import marks as mk
-from eachgrad.privacy.flow.log import Log
+from eachgrad.privacy.flow.log import PassLog
 from eachgrad.privacy.flow.places import Place
 from eachgrad.privacy.flow.runner import AT_ONCE, Runner
 from eachgrad.privacy.flow.trail import Trail
 from eachgrad.privacy.randomness import PythonState
 
 
-class Program(Protocol):
+class LossProgram(Protocol):
     """The user's code from a collated batch to one loss for each row, to run again."""
 
     @property
@@ -48,7 +48,7 @@ def stored_records(trail: Trail, model: nn.Module, snapshot: Snapshot) -> Sample
 class FollowedPass:
     """It begins with a batch. Run the user's code under ``following``, then call ``close``."""
 
-    def __init__(self, trail: Trail, model: nn.Module, collated: Collated, log: Log) -> None:
+    def __init__(self, trail: Trail, model: nn.Module, collated: Collated, log: PassLog) -> None:
         self.trail, self.notes, self.log = trail, collated.notes, log
         self.batch = collated.notes.batch
         self.python_state = PythonState.now()

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from eachgrad.privacy.batches import Records
-from eachgrad.privacy.checks.collation import Record
-from eachgrad.privacy.checks.company import Comparison
-from eachgrad.privacy.checks.passes import FollowedPass, Program
-from eachgrad.privacy.checks.refusals import ThroughPython, is_verdict, sent_to_other_ranks
+from eachgrad.privacy.checks.comparison import BatchComparison
+from eachgrad.privacy.checks.passes import FollowedPass, LossProgram
 from eachgrad.privacy.checks.state import attributes_restored
 from eachgrad.privacy.checks.trials import GROUP, Trials
+from eachgrad.privacy.data.batches import Records
+from eachgrad.privacy.data.collation import Record
+from eachgrad.privacy.processes import Processes
 from eachgrad.privacy.randomness import seeded
-from eachgrad.privacy.team import Team
+from eachgrad.privacy.refusals import ThroughPython, is_verdict, sent_to_other_ranks
 
 _MOST_REMEMBERED = 4096
 _FIRST_NUMBERS = 4  # Sets of numbers beyond these are taken for a schedule or for random draws.
@@ -52,8 +52,8 @@ class Policy:
     sequence of operations, and whenever marks leave the matter open.
     """
 
-    def __init__(self, model: nn.Module, records: Records, team: Team) -> None:
-        self._model, self._records, self._team = model, records, team
+    def __init__(self, model: nn.Module, records: Records, processes: Processes) -> None:
+        self._model, self._records, self._processes = model, records, processes
         self._paths: dict[int, _Path] = {}
         self._steps, self.is_scheduled = 0, False
 
@@ -65,13 +65,17 @@ class Policy:
         self,
         real: FollowedPass,
         indices: list[int],
-        program: Program,
+        program: LossProgram,
         parameters: Mapping[str, Tensor],
         always: bool = False,
     ) -> bool:
         """Raise ``SamplesInteract``, or return whether every size of batch could be compared."""
         log, notes = real.log, real.notes
-        if log.crosses_ranks and self._team.replicas > 1 and not self._team.shares_batches:
+        if (
+            log.crosses_ranks
+            and self._processes.replicas > 1
+            and not self._processes.shares_batches
+        ):
             raise sent_to_other_ranks(program.description)
         scale = min(len(indices), GROUP), *(size.bit_length() for size in notes.sizes)
         key = hash((*log.operations, *scale, *notes.outline, *parameters))
@@ -83,7 +87,7 @@ class Policy:
         is_new |= reads_data and numbers not in path.numbers
         is_open = len(indices) > 1 and (bool(log.gaps) or not notes.is_settled)
         due = _Due(
-            *self._team.anywhere(
+            *self._processes.anywhere(
                 always or self.is_scheduled or key not in self._paths,
                 is_new or is_open,
                 real.suspicion is not None,
@@ -92,7 +96,7 @@ class Policy:
         if not any(due):
             return True
         with seeded(self._steps):
-            records = self._records.company(indices, notes, GROUP)
+            records = self._records.to_compare(indices, notes, GROUP)
         is_complete = self._compare(due, real, records, program, parameters)
         self.is_scheduled = False
         if max(len(self._paths), len(path.numbers_and_sizes)) >= _MOST_REMEMBERED:
@@ -107,13 +111,13 @@ class Policy:
         due: "_Due",
         real: FollowedPass,
         records: list[Record],
-        program: Program,
+        program: LossProgram,
         parameters: Mapping[str, Tensor],
     ) -> bool:
-        leaves = self._team.leaves(parameters).values()
+        leaves = self._processes.leaves(parameters).values()
         tensors = chain(self._model.parameters(), self._model.buffers(), leaves)
         is_narrow = any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in tensors)
-        trials = partial(Trials, real, self._model, parameters, self._records, self._team)
+        trials = partial(Trials, real, self._model, parameters, self._records, self._processes)
 
         errors: list[Exception] = []
 
@@ -121,7 +125,7 @@ class Policy:
             given = records, program.most_records, program.description
             # No gradient can be taken through widened weights, and memory would double.
             is_forward_only = widens and is_narrow
-            comparison = Comparison(trials(losses_of, widens, is_forward_only), *given)
+            comparison = BatchComparison(trials(losses_of, widens, is_forward_only), *given)
             # A quick look spares another search for the cause.
             if any(map(is_verdict, errors)) and not comparison.may_agree():
                 raise next(filter(is_verdict, errors))
@@ -130,7 +134,7 @@ class Policy:
                 return compare(losses_of, False)
             return due.run(comparison)
 
-        with self._team.awakened(parameters), attributes_restored(self._model):
+        with self._processes.awakened(parameters), attributes_restored(self._model):
             for losses_of in program.variants():
                 for widens in (True, False):
                     try:
@@ -149,7 +153,7 @@ class _Due(NamedTuple):
     losses: bool  # Splitting the batch, with forward passes alone.
     suspicion: bool
 
-    def run(self, comparison: Comparison) -> bool:
+    def run(self, comparison: BatchComparison) -> bool:
         if self.suspicion:
             comparison.confirm_suspicion()
         if self.everything:

@@ -13,7 +13,7 @@ from eachgrad.privacy.containers import tensors_in
 from eachgrad.privacy.flow.shadows import is_followable
 
 
-class _Slot(NamedTuple):
+class _ModelTensor(NamedTuple):
     table: dict[str, Any]  # A module's buffers or parameters.
     key: str
     tensor: Tensor | None
@@ -21,11 +21,11 @@ class _Slot(NamedTuple):
     exists: bool = True
 
 
-class State:
+class ModelState:
     """Some of a model's tensors at one moment, with the other attributes of their modules."""
 
     def __init__(
-        self, slots: dict[str, _Slot], attributes: list[tuple[nn.Module, dict[str, Any]]]
+        self, slots: dict[str, _ModelTensor], attributes: list[tuple[nn.Module, dict[str, Any]]]
     ) -> None:
         self.slots, self._attributes = slots, attributes
 
@@ -51,8 +51,8 @@ class State:
 
 
 class Writes(NamedTuple):
-    before: State
-    after: State
+    before: ModelState
+    after: ModelState
 
     def disagreement(self, other: "Writes") -> str | None:
         """Name a tensor that two passes from the same state left with different values."""
@@ -63,10 +63,10 @@ class Writes(NamedTuple):
         return next(differ, None)
 
 
-NO_WRITES = Writes(State({}, []), State({}, []))
+NO_WRITES = Writes(ModelState({}, []), ModelState({}, []))
 
 
-def _values(slot: _Slot) -> Tensor | None:
+def _values(slot: _ModelTensor) -> Tensor | None:
     return slot.tensor if slot.values is None else slot.values
 
 
@@ -113,13 +113,13 @@ class Snapshot:
         ]
         self._written: set[str] = set()
 
-    def _slots_in(self, now: bool) -> Iterator[tuple[str, _Slot]]:
+    def _slots_in(self, now: bool) -> Iterator[tuple[str, _ModelTensor]]:
         for path, table, before in self._tables:
             for key, tensor in (table if now else before).items():
-                yield f"{path}.{key}" if path else key, _Slot(table, key, tensor)
+                yield f"{path}.{key}" if path else key, _ModelTensor(table, key, tensor)
 
     @cached_property
-    def _slots(self) -> dict[str, _Slot]:
+    def _slots(self) -> dict[str, _ModelTensor]:
         return dict(self._slots_in(now=False))
 
     @cached_property
@@ -162,13 +162,13 @@ class Snapshot:
             or slot.tensor is not self._slots[name].tensor
         }
         before = {
-            name: self._slots.get(name) or _Slot(slot.table, slot.key, None, exists=False)
+            name: self._slots.get(name) or _ModelTensor(slot.table, slot.key, None, exists=False)
             for name, slot in after.items()
         }
         paths = _paths(after)
         return Writes(
-            State(before, [(self._modules[path], self._attributes[path]) for path in paths]),
-            State(
+            ModelState(before, [(self._modules[path], self._attributes[path]) for path in paths]),
+            ModelState(
                 after, [(self._modules[path], vars(self._modules[path]).copy()) for path in paths]
             ),
         )
@@ -177,14 +177,14 @@ class Snapshot:
 @contextmanager
 def attributes_restored(model: nn.Module) -> Iterator[None]:
     """Trials must leave no count, and no extreme value, in a module's plain attributes."""
-    before = State({}, [(module, vars(module).copy()) for module in model.modules()])
+    before = ModelState({}, [(module, vars(module).copy()) for module in model.modules()])
     try:
         yield
     finally:
         before.apply()
 
 
-def _with_copy(slot: _Slot) -> _Slot:
+def _with_copy(slot: _ModelTensor) -> _ModelTensor:
     return slot if slot.tensor is None else slot._replace(values=slot.tensor.detach().clone())
 
 

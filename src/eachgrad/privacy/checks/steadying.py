@@ -16,28 +16,28 @@ from eachgrad.privacy.flow.operation import operator_of
 from eachgrad.privacy.flow.places import Place
 from eachgrad.privacy.randomness import without_dropout
 
-Given = dict[str, Any]
+NamedArguments = dict[str, Any]
 
 _SUMMING = ("mm", "addmm", "bmm", "baddbmm", "convolution", "sum", "mean")
 _FAINT, _SATURATING = 1e-3, 4.0
 
 
-def _uniform(given: Given) -> Any:
+def _uniform(given: NamedArguments) -> Any:
     low = given.get("from", 0)
     return low + 0.45 * (given.get("to", 1) - low)
 
 
-def _normal(given: Given) -> Any:
+def _normal(given: NamedArguments) -> Any:
     return given.get("mean", 0) + 0.5 * given.get("std", 1)
 
 
-def _integer(given: Given) -> Any:
+def _integer(given: NamedArguments) -> Any:
     low: Any = given.get("low", given.get("from", 0))
     return (low + (given.get("high", given.get("to")) or 2)) // 2
 
 
 # A typical value of each distribution. The mean makes dropout the identity.
-_TYPICAL: dict[str, Callable[[Given], Any]] = {
+_TYPICAL: dict[str, Callable[[NamedArguments], Any]] = {
     "bernoulli": lambda given: given["p"] if "p" in given else given["self"],
     "exponential": lambda given: 1 / given["lambd"],
     "poisson": lambda given: given["self"].round(),
@@ -79,7 +79,7 @@ class Steadying:
         finally:
             torch.clear_autocast_cache()
 
-    def _run(self, func: Any, args: Any, kwargs: Given) -> Any:
+    def _run(self, func: Any, args: Any, kwargs: NamedArguments) -> Any:
         if not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)
         operator = operator_of(func)
@@ -103,13 +103,13 @@ class Steadying:
             result.add_(result * steps.to(result) * torch.finfo(result.dtype).eps)
         return result
 
-    def _call(self, func: Any, args: Any, kwargs: Given) -> Any:
+    def _call(self, func: Any, args: Any, kwargs: NamedArguments) -> Any:
         if self.pinned is not None and float in map(type, args):
             first = self.pinned.setdefault(self.here(func.__name__), {})
             args = [first.setdefault(n, x) if type(x) is float else x for n, x in enumerate(args)]
         return func(*args, **kwargs)
 
-    def _draw(self, func: Any, args: Any, kwargs: Given) -> Any:
+    def _draw(self, func: Any, args: Any, kwargs: NamedArguments) -> Any:
         operator = operator_of(func)
         name, given = operator.name, operator.bound(args, kwargs)
         if name == "native_dropout":

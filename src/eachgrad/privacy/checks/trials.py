@@ -13,20 +13,20 @@ from eachgrad.errors import EachgradError, NotSeparable
 from eachgrad.graph import nodes
 from eachgrad.graph.walk import Graph
 from eachgrad.kernels.full_precision import full_precision
-from eachgrad.privacy.batches import Records
-from eachgrad.privacy.checks import refusals
-from eachgrad.privacy.checks.collation import Collated, Record, collated
+from eachgrad.privacy import refusals
 from eachgrad.privacy.checks.passes import FollowedPass
 from eachgrad.privacy.checks.state import Writes
 from eachgrad.privacy.checks.steadying import Steadying
 from eachgrad.privacy.containers import tensors_in
+from eachgrad.privacy.data.batches import Records
+from eachgrad.privacy.data.collation import Collated, Record, collated
 from eachgrad.privacy.flow import marks as mk
-from eachgrad.privacy.flow.log import Details, Log
+from eachgrad.privacy.flow.log import PassLog, TrialDetails
 from eachgrad.privacy.flow.places import Place
-from eachgrad.privacy.flow.shadows import Entry, is_followable
+from eachgrad.privacy.flow.shadows import StorageEntry, is_followable
 from eachgrad.privacy.flow.trail import Forcing
+from eachgrad.privacy.processes import Processes
 from eachgrad.privacy.randomness import PythonState, seeded
-from eachgrad.privacy.team import Team
 
 GROUP = 3  # Records whose gradients' directions are compared.
 _SKETCH = 1021  # A prime, so that the rows of a weight do not fold onto each other.
@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
     direction: Tensor | None  # A linear sketch of the sum of the gradients, each of norm 1 at most.
     draws: set[int]  # Where Python's generators ended up.
     rounding: float
-    log: Log
+    log: PassLog
     suspicion: Place | None
 
     @classmethod
@@ -106,7 +106,7 @@ class Trials:
     model: nn.Module
     parameters: Mapping[str, Tensor]
     records: Records
-    team: Team
+    processes: Processes
     losses_of: Callable[[Any, int], Tensor]
     widens: bool
     is_forward_only: bool
@@ -116,7 +116,7 @@ class Trials:
 
     def run(
         self,
-        company: Sequence[Record],
+        chosen: Sequence[Record],
         *,
         gradients: bool = True,
         details: bool = False,
@@ -125,7 +125,7 @@ class Trials:
         forcing: Forcing | None = None,
         alike: bool = False,
     ) -> Outcome:
-        """With ``alike``, the company is copies of one record, which collate to the same rows."""
+        """With ``alike``, the chosen are copies of one record, which collate to the same rows."""
         trail, device = self.real.trail, next(iter(self.parameters.values())).device
         steadying = Steadying(self.real.log.draws, trail.here, self.widens)
         steadying.pins_numbers = self.pins_numbers
@@ -136,25 +136,25 @@ class Trials:
         # cuDNN would round to TF32 at some sizes of batch, and not at others.
         with torch.enable_grad(), repeatably, full_precision, ExitStack() as steadied:
             steadied.enter_context(steadying.on())
-            batch, collation_draws = self._collated(company, seed)
+            batch, collation_draws = self._collated(chosen, seed)
             if alike:
-                _repeat_rows(self._collated(company[:1], seed)[0].batch, batch.batch, len(company))
+                _repeat_rows(self._collated(chosen[:1], seed)[0].batch, batch.batch, len(chosen))
             # Not before: collation makes tensors from Python's data.
             steadying.pinned = self.pinned
             followed = FollowedPass(
-                trail, self.model, batch, Log(details=Details() if details else None)
+                trail, self.model, batch, PassLog(details=TrialDetails() if details else None)
             )
             try:
                 trail.forcing = forcing
-                losses = self._losses(followed, batch.batch, len(company))
+                losses = self._losses(followed, batch.batch, len(chosen))
                 draws = hash((collation_draws, PythonState.now().digest()))
-                self.team.raise_anywhere(followed.refusal(losses))
+                self.processes.raise_anywhere(followed.refusal(losses))
                 if details and not self.is_forward_only:
-                    self.team.raise_anywhere(self._mixing_in_backward(followed, losses))
+                    self.processes.raise_anywhere(self._mixing_in_backward(followed, losses))
                 if not steadying.recomputes:
                     steadied.close()
                 if gradients and not self.is_forward_only:
-                    norms, direction = self._gradients(losses, len(company) <= GROUP)
+                    norms, direction = self._gradients(losses, len(chosen) <= GROUP)
             finally:
                 trail.forcing = None
                 writes = followed.close()
@@ -164,10 +164,10 @@ class Trials:
         found = losses.tolist(), norms, direction, {draws}, rounding
         return Outcome(*found, followed.log, followed.suspicion)
 
-    def _collated(self, company: Sequence[Record], seed: int | None) -> tuple[Collated, int]:
+    def _collated(self, chosen: Sequence[Record], seed: int | None) -> tuple[Collated, int]:
         """The batch, and where it left Python's generators. The model's draws do not follow on."""
         with seeded(seed or 0, python=self.real.notes.python_state if seed is None else None):
-            batch = collated(self.records.collate_fn, company, self.records.views, thorough=False)
+            batch = collated(self.records.collate_fn, chosen, self.records.views, thorough=False)
             return batch, PythonState.now().digest()
 
     def _losses(self, followed: FollowedPass, batch: Any, records: int) -> Tensor:
@@ -187,7 +187,7 @@ class Trials:
         if comparable and self.pinned is None:
             self._first_writes = self._first_writes or writes
             name = self._first_writes.disagreement(writes)
-            self.team.raise_anywhere(
+            self.processes.raise_anywhere(
                 None if name is None else refusals.state_leak(self.model, name)
             )
 
@@ -195,14 +195,14 @@ class Trials:
         self, losses: Tensor, directed: bool
     ) -> tuple[list[float] | None, Tensor | None]:
         with suppress(NotSeparable):  # The run takes such a batch one record at a time.
-            grads = self.team.per_sample(losses, self.parameters)
+            grads = self.processes.per_sample(losses, self.parameters)
             norms = grads.norms()
             if not (directed and norms.isfinite().all()):  # One record's would be lost among many.
                 return norms.tolist(), None
             weights = 1 / norms.clamp(min=100 * _NORM_FLOOR)
             sketches = [
-                _sketch(self.team.whole(sums.pop(name)))
-                for sums in self.team.last_sums(grads, weights)
+                _sketch(self.processes.whole(sums.pop(name)))
+                for sums in self.processes.last_sums(grads, weights)
                 for name in list(sums)
             ]
             return norms.tolist(), torch.cat(sketches)
@@ -214,7 +214,7 @@ class Trials:
         trail, known = followed.trail, dict(followed.log.details.marks_by_shape)
         if not losses.requires_grad:
             return None
-        leaves = self.team.leaves(self.parameters).values()
+        leaves = self.processes.leaves(self.parameters).values()
         graph = Graph(nodes.edge_of(losses), list(map(nodes.edge_of, leaves)))
         for node in filter(nodes.is_custom, graph.order):
             kind = nodes.function_class(node)
@@ -223,8 +223,8 @@ class Trials:
             grads = [nodes.zeros((node, k)) for k in range(nodes.output_count(node))]
             for grad in grads:
                 if (marks := known.get(tuple(grad.shape))) is not None:
-                    trail.mark(grad, marks, Entry(followed.batch, is_guess=False))
-            with trail.following(followed.batch, Log()), torch.no_grad():
+                    trail.mark(grad, marks, StorageEntry(followed.batch, is_guess=False))
+            with trail.following(followed.batch, PassLog()), torch.no_grad():
                 results = nodes.call(node, grads)
             for slot, edge in graph.inputs[node].items():
                 result = results[slot]

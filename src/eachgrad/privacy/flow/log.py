@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from eachgrad.privacy.flow.marks import Marks
-from eachgrad.privacy.flow.places import Line, Place
+from eachgrad.privacy.flow.places import Place, SourceLine
 
 
 @dataclass(eq=False)
@@ -25,13 +25,13 @@ class Batch:
         return self.records * self.views if isinstance(self.views, int) else sum(self.views)
 
 
-class Shared(NamedTuple):
+class SharedWithPython(NamedTuple):
     tensor: Tensor
     values: Tensor
     version: int
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Shared":
+    def of(cls, tensor: Tensor) -> "SharedWithPython":
         return cls(tensor.detach(), tensor.detach().clone(), tensor._version)
 
 
@@ -41,8 +41,8 @@ class Escape(NamedTuple):
     place: Place
     source: Place  # Where records met in it. If they have not, the place itself.
     is_branch: bool
-    line: Line  # The one that reads it, even if that is in torch's own Python.
-    shared: "Shared | None" = None
+    line: SourceLine  # The one that reads it, even if that is in torch's own Python.
+    shared: "SharedWithPython | None" = None
 
     def was_written(self) -> bool:
         """Whether NumPy has since changed the tensor whose memory it was given."""
@@ -52,13 +52,13 @@ class Escape(NamedTuple):
 
 
 @dataclass
-class Details:
+class TrialDetails:
     numbers: list[tuple[Place, list[Any]]] = field(default_factory=list)  # With ranges' ends.
     marks_by_shape: dict[tuple[int, ...], Marks] = field(default_factory=dict)
 
 
 @dataclass
-class Log:
+class PassLog:
     operations: list[Any] = field(default_factory=list)  # With the answer of each branch.
     numbers: list[Any] = field(default_factory=list)  # Those that Python put into the arithmetic.
     escapes: list[Escape] = field(default_factory=list)
@@ -67,4 +67,4 @@ class Log:
     moves: list[Place] = field(default_factory=list)  # Where rows changed places.
     arranged_by: set[str] = field(default_factory=set)
     crosses_ranks: bool = False
-    details: Details | None = None  # Kept on request, as they take time.
+    details: TrialDetails | None = None  # Kept on request, as they take time.

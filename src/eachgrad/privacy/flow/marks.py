@@ -188,7 +188,7 @@ def _memory_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[int]
     return order
 
 
-class _Steps(NamedTuple):
+class _CellStrides(NamedTuple):
     shape: tuple[
         int, ...
     ]  # With length 1 where a view stays within a cell, or skips whole periods.
@@ -199,7 +199,7 @@ class _Steps(NamedTuple):
 @lru_cache(maxsize=4096)
 def _steps_between_cells(
     shape: tuple[int, ...], strides: tuple[int, ...], start: int, size: int, block: int, period: int
-) -> _Steps | None:
+) -> _CellStrides | None:
     strides = tuple(size * stride for stride in strides)
     moving = [dim for dim, n in enumerate(shape) if n > 1 and strides[dim] % (block * period)]
     moving.sort(key=strides.__getitem__)
@@ -209,7 +209,7 @@ def _steps_between_cells(
         grain = math.gcd(block, *(strides[dim] for dim in outer))
         if start % grain + reach <= grain:
             in_order = [(shape[dim], strides[dim]) for dim in outer] == [(period, block)]
-            return _Steps(
+            return _CellStrides(
                 tuple(n if d in outer else 1 for d, n in enumerate(shape)), strides, in_order
             )
     return None

@@ -37,7 +37,7 @@ _FEWEST_TO_GENERALISE = 3
 BeforeRead = Callable[[str, list[Tensor]], None]  # Takes an operator's name, and its tensors.
 
 
-class _Rows(NamedTuple):
+class _RowDims(NamedTuple):
     """What an operator did with a row for each record: each output's dimension of rows, if any."""
 
     dims: list[int | None]
@@ -49,7 +49,7 @@ class Measurements:
 
     def __init__(self, before_read: BeforeRead) -> None:
         self._before_read = before_read
-        self._known: dict[object, _Rows] = {}
+        self._known: dict[object, _RowDims] = {}
 
     def marks(self, op: Operation) -> list[Marks] | None:
         """None unless the reruns show that records stay apart."""
@@ -67,7 +67,7 @@ class Measurements:
             dims = [_dimension_of(rows, marks) for marks in found]
             if dims[0] is not None and len(self._known) < _MOST_REMEMBERED:
                 constants = [MIXED if marks.any() else PUBLIC for marks in found]
-                self._known[key] = _Rows(dims, constants)
+                self._known[key] = _RowDims(dims, constants)
         return found
 
 

@@ -130,7 +130,7 @@ def _unexpanded(index: Tensor) -> Tensor:
     return index[tuple(slice(None if stride else 1) for stride in index.stride())]
 
 
-class _Indices:
+class _IndexTensors:
     """The indices of ``x[indices]``, with each mask turned into the positions that it selects."""
 
     def __init__(self, op: Operation, x: Tensor, indices: Sequence[Tensor | None]) -> None:
@@ -179,7 +179,7 @@ def index(op: Operation) -> Marks:
 
 
 def _selected(op: Operation, given: Sequence[Tensor | None]) -> Marks:
-    marks, indices = op.marks(op[0]), _Indices(op, op[0], given)
+    marks, indices = op.marks(op[0]), _IndexTensors(op, op[0], given)
     found: Marks = marks[indices.into(marks)] | indices.marks
     return joined([found, *(joined_over(m).reshape(()) for m in indices.masks if any_mixed(m))])
 
@@ -216,7 +216,7 @@ def put_along_dimension(op: Operation) -> Marks | None:
 
 
 def _put(op: Operation, given: Sequence[Tensor | None], values: Marks, overwrites: bool) -> Marks:
-    x, indices = op[0], _Indices(op, op[0], given)
+    x, indices = op[0], _IndexTensors(op, op[0], given)
     values = values | indices.marks
     values = values.reshape(values.shape[values.ndim - indices.marks.ndim :])
     if any_mixed(indices.marks):  # It could have pointed anywhere.

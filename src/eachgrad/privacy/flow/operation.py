@@ -96,16 +96,16 @@ def values_of(index: Tensor) -> NDArray[Any]:
     return np.asarray(index.detach().cpu().numpy())
 
 
-Rule: TypeAlias = Callable[[Operation], Marks | list[Marks] | None]
+MarkRule: TypeAlias = Callable[[Operation], Marks | list[Marks] | None]
 """Gives the marks of all outputs, or of each. None leaves them to be measured."""
 
-AnyRule = TypeVar("AnyRule", bound=Rule)
+AnyRule = TypeVar("AnyRule", bound=MarkRule)
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, MarkRule] = {}
 COARSE: set[str] = set()
 """Operators whose rule may see mixing where there is none. Measuring then decides."""
 
-BY_SHAPES: set[Rule] = set()
+BY_SHAPES: set[MarkRule] = set()
 """Rules that read no values, so that their answers can be remembered."""
 
 

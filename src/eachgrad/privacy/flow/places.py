@@ -12,7 +12,7 @@ from typing import TypeAlias
 import torch
 from torch import nn
 
-Line: TypeAlias = tuple[str, int]
+SourceLine: TypeAlias = tuple[str, int]
 
 _LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[2]
 _STANDARD_LIBRARY = Path(linecache.__file__).parent
@@ -38,7 +38,7 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def calling_line() -> Line:
+def calling_line() -> SourceLine:
     """The line that called torch's function, be it the user's or one of torch's own layers."""
     frame = next(frame for frame in frames() if not _only_forwards(frame.f_code.co_filename))
     return frame.f_code.co_filename, frame.f_lineno
@@ -52,7 +52,7 @@ def _only_forwards(file: str) -> bool:
     )
 
 
-def user_line() -> tuple[Line, bool]:
+def user_line() -> tuple[SourceLine, bool]:
     """The innermost line outside the libraries, and whether no layer lies between it and here."""
     frame, is_direct = sys._getframe(1), True
     while frame.f_back is not None and is_library(frame.f_code.co_filename):
@@ -65,12 +65,14 @@ class Place:
     """An operation, and the line that called it."""
 
     operation: str
-    line: Line
-    caller: Line | None = field(default=None, compare=False)  # The user's, if that is a package's.
+    line: SourceLine
+    caller: SourceLine | None = field(
+        default=None, compare=False
+    )  # The user's, if that is a package's.
     layer: int | None = field(default=None, compare=False)  # The id of the innermost module.
 
     @classmethod
-    def here(cls, operation: str, recorded: Line | None = None) -> "Place":
+    def here(cls, operation: str, recorded: SourceLine | None = None) -> "Place":
         """``recorded`` is the line that first made a call which eachgrad is now repeating."""
         lines, layer = [] if recorded is None else [recorded], None
         for frame in frames():
@@ -87,6 +89,6 @@ class Place:
         return text if self.caller is None else f"{text}, called from {quoted(self.caller)}"
 
 
-def quoted(line: Line) -> str:
+def quoted(line: SourceLine) -> str:
     source = linecache.getline(*line).strip()
     return f"{line[0]}:{line[1]}" + (f" (`{source}`)" if source else "")

@@ -12,21 +12,21 @@ from eachgrad.privacy.flow import marks as mk
 from eachgrad.privacy.flow.log import Batch
 from eachgrad.privacy.flow.marks import Marks
 from eachgrad.privacy.flow.measuring import BeforeRead, Measurements
-from eachgrad.privacy.flow.operation import COARSE, RULES, Operation, Operator, Rule
+from eachgrad.privacy.flow.operation import COARSE, RULES, MarkRule, Operation, Operator
 from eachgrad.privacy.flow.places import Place
-from eachgrad.privacy.flow.shadows import Entry, Reading
+from eachgrad.privacy.flow.shadows import StorageEntry, TensorMarks
 
 INDEX_NAMES = ("index", "indices")
 
 
 class Propagated(NamedTuple):
     marks: list[Marks]  # For each output.
-    entry: Entry
+    entry: StorageEntry
     meeting: Place | None  # This operator's place, if records meet in it.
 
 
 @cache
-def rule_for(operator: Operator) -> Rule | None:
+def rule_for(operator: Operator) -> MarkRule | None:
     return RULES.get(operator.name, arithmetic.pointwise if operator.is_pointwise else None)
 
 
@@ -40,10 +40,10 @@ class Propagation:
         operator: Operator,
         args: Any,
         kwargs: dict[str, Any],
-        readings: list[Reading],
+        readings: list[TensorMarks],
         outputs: list[Tensor],
     ) -> Propagated:
-        def marks_from(sources: Sequence[Reading]) -> list[Marks]:
+        def marks_from(sources: Sequence[TensorMarks]) -> list[Marks]:
             marked = {id(reading.tensor): reading.marks for reading in sources}
             return self._marks(Operation(operator, args, kwargs, marked, outputs))
 
@@ -66,9 +66,11 @@ class Propagation:
             origin = next((r.entry.origin for r in known if mk.any_mixed(r.marks)), None)
             if origin is None:
                 origin = meeting = self._here(operator.name)
-        return Propagated(found, Entry(batch, None, not known, origin, suspicion), meeting)
+        return Propagated(found, StorageEntry(batch, None, not known, origin, suspicion), meeting)
 
-    def _in_one_batch(self, name: str, readings: list[Reading]) -> tuple[Batch, list[Reading]]:
+    def _in_one_batch(
+        self, name: str, readings: list[TensorMarks]
+    ) -> tuple[Batch, list[TensorMarks]]:
         """To the present batch, every record of another is a stranger."""
         known = [reading.entry.batch for reading in readings if not reading.entry.is_guess]
         batches = known or [reading.entry.batch for reading in readings]
@@ -76,10 +78,10 @@ class Propagation:
         kept = []
         for tensor, marks, entry in readings:
             if entry.batch is batch:
-                kept.append(Reading(tensor, marks, entry))
+                kept.append(TensorMarks(tensor, marks, entry))
             elif not entry.is_guess:
                 origin = self._here(f"{name} with a value kept from another batch")
-                kept.append(Reading(tensor, mk.as_mixed(marks), entry._replace(origin=origin)))
+                kept.append(TensorMarks(tensor, mk.as_mixed(marks), entry._replace(origin=origin)))
         return batch, kept
 
     def _marks(self, op: Operation) -> list[Marks]:

@@ -11,11 +11,11 @@ from eachgrad.privacy.flow import marks as mk
 from eachgrad.privacy.flow.log import Batch
 from eachgrad.privacy.flow.marks import Marks, Shadow
 from eachgrad.privacy.flow.modes import wraps_others
-from eachgrad.privacy.flow.places import Line, Place
+from eachgrad.privacy.flow.places import Place, SourceLine
 from eachgrad.privacy.flow.runner import size_of
 
 
-class Entry(NamedTuple):
+class StorageEntry(NamedTuple):
     """What is known of one storage.
 
     Where values come from outside the tensors, rows are only guessed to be records. Mixing that
@@ -29,10 +29,10 @@ class Entry(NamedTuple):
     suspicion: Place | None = None
 
 
-class Reading(NamedTuple):
+class TensorMarks(NamedTuple):
     tensor: Tensor
     marks: Marks
-    entry: Entry
+    entry: StorageEntry
 
     @property
     def meeting(self) -> Place | None:
@@ -51,13 +51,13 @@ def fills_its_storage(tensor: Tensor) -> bool:
 
 class Shadows:
     def __init__(self) -> None:
-        self.recorded_line: Line | None = None  # The user's, while eachgrad repeats its call.
-        self._entries: WeakKeyDictionary[Any, Entry] = WeakKeyDictionary()
+        self.recorded_line: SourceLine | None = None  # The user's, while eachgrad repeats its call.
+        self._entries: WeakKeyDictionary[Any, StorageEntry] = WeakKeyDictionary()
 
     def here(self, operation: str) -> Place:
         return Place.here(operation, self.recorded_line)
 
-    def entry(self, tensor: Tensor) -> Entry | None:
+    def entry(self, tensor: Tensor) -> StorageEntry | None:
         try:
             return self._entries.get(tensor.untyped_storage())
         except RuntimeError:  # It is sparse, or one of torch.func's wrappers.
@@ -67,20 +67,20 @@ class Shadows:
         entry = self.entry(tensor)
         return entry is not None and entry.shadow is None
 
-    def read(self, tensor: Tensor) -> Reading | None:
+    def read(self, tensor: Tensor) -> TensorMarks | None:
         """None if the tensor depends on no record."""
         entry = self.entry(tensor)
         if entry is None or (entry.is_guess and entry.batch.is_finished) or not tensor.numel():
             return None
         if entry.shadow is not None:
-            return Reading(tensor, entry.shadow.read(tensor), entry)
+            return TensorMarks(tensor, entry.shadow.read(tensor), entry)
         records, views = entry.batch.records, entry.batch.views
         if records < 2 or entry.batch.rows not in tensor.shape:
             return None
         dim = tensor.shape.index(entry.batch.rows)
-        return Reading(tensor, mk.of_rows(records, views, dim, tensor.ndim), entry)
+        return TensorMarks(tensor, mk.of_rows(records, views, dim, tensor.ndim), entry)
 
-    def mark(self, tensor: Tensor, marks: Marks | None, entry: Entry) -> None:
+    def mark(self, tensor: Tensor, marks: Marks | None, entry: StorageEntry) -> None:
         """Give a tensor these marks; with None, have its rows guessed."""
         if not (is_followable(tensor) and tensor.numel()):
             return
@@ -94,18 +94,20 @@ class Shadows:
             return
         shadow = mk.written(shadow, tensor, marks, nbytes)
         if entry.suspicion is not None or np.count_nonzero(shadow.cells):
-            self._entries[storage] = Entry(entry.batch, shadow, *entry[2:])
+            self._entries[storage] = StorageEntry(entry.batch, shadow, *entry[2:])
         elif old is not None:
             del self._entries[storage]
 
-    def replace(self, tensor: Tensor, entry: Entry) -> None:
+    def replace(self, tensor: Tensor, entry: StorageEntry) -> None:
         self._entries[tensor.untyped_storage()] = entry
 
     def forget(self, tensor: Tensor) -> None:
         if self.entry(tensor) is not None:
             del self._entries[tensor.untyped_storage()]
 
-    def _merged(self, old: Entry, shadow: Shadow, new: Entry) -> tuple[Shadow | None, Entry]:
+    def _merged(
+        self, old: StorageEntry, shadow: Shadow, new: StorageEntry
+    ) -> tuple[Shadow | None, StorageEntry]:
         """What stays of a storage's marks, and its new entry, when a part of it is written."""
         origin = old.origin
         if old.is_guess and not (new.is_guess and old.batch is new.batch):
@@ -114,4 +116,4 @@ class Shadows:
             shadow = Shadow.of(shadow.block, mk.as_mixed(shadow.cells))
             origin = self.here("a write beside values from another batch")
         facts = origin or new.origin, old.suspicion or new.suspicion
-        return shadow, Entry(new.batch, None, old.is_guess and new.is_guess, *facts)
+        return shadow, StorageEntry(new.batch, None, old.is_guess and new.is_guess, *facts)

@@ -11,14 +11,20 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from eachgrad.privacy.flow import arithmetic, movement
 from eachgrad.privacy.flow import marks as mk
-from eachgrad.privacy.flow.log import Batch, Escape, Log, Shared
-from eachgrad.privacy.flow.memory import Memory, outline, plain_batch
+from eachgrad.privacy.flow.log import Batch, Escape, PassLog, SharedWithPython
+from eachgrad.privacy.flow.mark_cache import MarkCache, outline, plain_batch
 from eachgrad.privacy.flow.modes import FunctionMode, Modes, OperatorMode
 from eachgrad.privacy.flow.operation import BY_SHAPES, Operator, operator_of, tensors_among
 from eachgrad.privacy.flow.places import Place, calling_line
 from eachgrad.privacy.flow.propagation import INDEX_NAMES, Propagation, rule_for
 from eachgrad.privacy.flow.runner import AT_ONCE, Runner
-from eachgrad.privacy.flow.shadows import Entry, Reading, Shadows, fills_its_storage, is_followable
+from eachgrad.privacy.flow.shadows import (
+    Shadows,
+    StorageEntry,
+    TensorMarks,
+    fills_its_storage,
+    is_followable,
+)
 
 
 def _names(text: str) -> frozenset[str]:
@@ -59,17 +65,17 @@ class Trail(Shadows):
 
     def __init__(self) -> None:
         super().__init__()
-        self.batch, self.log = Batch(0), Log()
+        self.batch, self.log = Batch(0), PassLog()
         self.modes = Modes(OperatorMode(self.run_operator), FunctionMode(self.run_function))
         self.before_write: Callable[[Tensor], None] = lambda tensor: None
         self.forcing: Forcing | None = None
         self.runner = AT_ONCE
         self._propagation = Propagation(self.here, self._before_measuring)
-        self._memory = Memory()
+        self._memory = MarkCache()
         self._calling, self._only_looks = "", False
 
     @contextmanager
-    def following(self, batch: Batch, log: Log, runner: Runner = AT_ONCE) -> Iterator[None]:
+    def following(self, batch: Batch, log: PassLog, runner: Runner = AT_ONCE) -> Iterator[None]:
         before = self.batch, self.log, self.runner
         self.batch, self.log, self.runner = batch, log, runner
         try:
@@ -121,11 +127,11 @@ class Trail(Shadows):
         with torch._C._DisableTorchDispatch():  # In place, so that a write by NumPy still arrives.
             if self.forcing is not None and self.forcing.place == place:
                 args[0].data.copy_(self._forced(place, readings, args)[0])
-            shared = None if args[0].is_inference() else Shared.of(args[0])
+            shared = None if args[0].is_inference() else SharedWithPython.of(args[0])
         self.log.escapes.append(Escape(place, source, False, calling_line(), shared))
         return args
 
-    def _forced(self, place: Place, readings: Sequence[Reading], args: Any) -> Any:
+    def _forced(self, place: Place, readings: Sequence[TensorMarks], args: Any) -> Any:
         if self.forcing is None or self.forcing.place != place:
             return args
         replaced = {}
@@ -188,7 +194,9 @@ class Trail(Shadows):
             self._note_arrangement(name)
         for tensor in written if skips_first or operator.out_names else ():
             if (old := self.entry(tensor)) is not None:
-                self.mark(tensor, mk.public(tensor.ndim), Entry(old.batch, is_guess=old.is_guess))
+                self.mark(
+                    tensor, mk.public(tensor.ndim), StorageEntry(old.batch, is_guess=old.is_guess)
+                )
         return result
 
     def _run_from_memory(
@@ -197,7 +205,7 @@ class Trail(Shadows):
         args: Any,
         kwargs: dict[str, Any],
         batch: Batch,
-        entries: list[Entry | None],
+        entries: list[StorageEntry | None],
         inputs: list[Tensor],
         written: list[Tensor],
     ) -> Any:
@@ -208,7 +216,7 @@ class Trail(Shadows):
             key = operator, *given, *kwargs, outline((args, [*kwargs.values()], outputs))
             if (shadows := self._memory.recall(key)) is not None:
                 for output, shadow in zip(outputs, shadows, strict=True):
-                    self.replace(output, Entry(batch, shadow, False))
+                    self.replace(output, StorageEntry(batch, shadow, False))
                 return result
         if readings := list(filter(None, map(self.read, inputs))):
             self._mark_results(operator, args, kwargs, readings, written, result)
@@ -221,7 +229,7 @@ class Trail(Shadows):
         operator: Operator,
         args: Any,
         kwargs: dict[str, Any],
-        readings: list[Reading],
+        readings: list[TensorMarks],
         written: list[Tensor],
     ) -> Any:
         func, name = operator.func, operator.name
@@ -251,7 +259,7 @@ class Trail(Shadows):
         operator: Operator,
         args: Any,
         kwargs: dict[str, Any],
-        readings: list[Reading],
+        readings: list[TensorMarks],
         written: list[Tensor],
         result: Any,
     ) -> Any:
@@ -288,7 +296,7 @@ class Trail(Shadows):
         operator: Operator,
         args: Any,
         kwargs: dict[str, Any],
-        readings: list[Reading],
+        readings: list[TensorMarks],
         written: list[Tensor],
     ) -> Any:
         """Measuring reruns the operator, so it must come before the inputs are overwritten."""
@@ -306,8 +314,8 @@ class Trail(Shadows):
         return result
 
     def _without_offsets(
-        self, operator: Operator, args: Any, kwargs: dict[str, Any], readings: list[Reading]
-    ) -> list[Reading]:
+        self, operator: Operator, args: Any, kwargs: dict[str, Any], readings: list[TensorMarks]
+    ) -> list[TensorMarks]:
         """A running total of sizes says where a record lies, and need not change what it holds."""
         kept = []
         for reading in readings:
@@ -342,7 +350,7 @@ class Trail(Shadows):
 
     def _untraced(self, name: str, result: Any) -> Any:
         for tensor in tensors_among([result]):
-            self.mark(tensor, None, Entry(self.batch))
+            self.mark(tensor, None, StorageEntry(self.batch))
             if name == "lift_fresh":
                 if tensor.numel() <= _MOST_LOGGED_VALUES and is_followable(tensor):
                     self._note_numbers("tensor", tensor.flatten().tolist())
@@ -357,7 +365,7 @@ class Trail(Shadows):
         self.log.gaps.append(self.here(name))
         for tensor in tensors_among([result]):
             self.batch.has_sparse_tensors |= not is_followable(tensor)
-            self.mark(tensor, None, Entry(self.batch))
+            self.mark(tensor, None, StorageEntry(self.batch))
         return result
 
 

@@ -22,24 +22,24 @@ from eachgrad.privacy.containers import leaves, map_tensors, mapped, tensors_in
 from eachgrad.privacy.hosted.paths import off_the_path
 from eachgrad.privacy.hosted.withheld import Withheld
 
-Given = tuple[tuple[Any, ...], dict[str, Any]]  # A call's arguments.
-Dims = tuple[int, ...]  # For each tensor that a module returns, where the records lie.
+CallArguments = tuple[tuple[Any, ...], dict[str, Any]]  # A call's arguments.
+RecordDims = tuple[int, ...]  # For each tensor that a module returns, where the records lie.
 # By the ranks of a call's tensors. None if the module must run under vmap.
-Layouts = WeakKeyDictionary[nn.Module, dict[Dims, Dims | None]]
+KnownDims = WeakKeyDictionary[nn.Module, dict[RecordDims, RecordDims | None]]
 
 _SCALAR = Withheld("a record's own number, inside a module that runs on the whole batch")
 
 
 @dataclass
-class Call:
+class FoldedCall:
     """A module's one run on all the records."""
 
     module: nn.Module
-    key: Dims
-    given: Given
+    key: RecordDims
+    given: CallArguments
     is_folded: list[bool]  # For each tensor of ``given``.
     result: Any
-    dims: Dims
+    dims: RecordDims
     records: int
     nodes: range  # The sequence numbers of the autograd nodes that it made.
     versions: list[int] = field(init=False)
@@ -48,7 +48,7 @@ class Call:
     def __post_init__(self) -> None:
         self.versions = [tensor._version for tensor in tensors_in(self.result)]
 
-    def answers(self, record: int, given: Given) -> bool:
+    def answers(self, record: int, given: CallArguments) -> bool:
         """Whether this record alone makes the very same call, and the result is still whole."""
         ours = leaves(_own_inputs(self.given, self.is_folded, record, self.records))
         theirs = leaves(given)
@@ -72,7 +72,7 @@ def _same(first: Any, second: Any) -> bool:
     return first is second or first is _SCALAR or (is_plain and first == second)
 
 
-def _own_inputs(given: Given, is_folded: list[bool], record: int, records: int) -> Any:
+def _own_inputs(given: CallArguments, is_folded: list[bool], record: int, records: int) -> Any:
     flags = iter(is_folded)
 
     def own(tensor: Tensor) -> Tensor:
@@ -85,12 +85,12 @@ def _own_inputs(given: Given, is_folded: list[bool], record: int, records: int) 
 class Folding:
     """The folded calls of one pass under ``vmap``. A record has ``rows`` rows on dimension 0."""
 
-    def __init__(self, layouts: Layouts, records: int, rows: int) -> None:
+    def __init__(self, layouts: KnownDims, records: int, rows: int) -> None:
         self._layouts, self._records, self._rows = layouts, records, rows
         self._level = _functorch.current_level()
-        self.calls: list[Call] = []
+        self.calls: list[FoldedCall] = []
 
-    def key(self, module: nn.Module, given: Given) -> Dims | None:
+    def key(self, module: nn.Module, given: CallArguments) -> RecordDims | None:
         """What to remember this kind of call by, or None if it cannot be folded."""
         found = leaves(given)
         tensors = [leaf for leaf in found if isinstance(leaf, Tensor)]
@@ -107,10 +107,12 @@ class Folding:
         )
         return key if can_fold else None
 
-    def never(self, module: nn.Module, key: Dims) -> None:
+    def never(self, module: nn.Module, key: RecordDims) -> None:
         self._layouts.setdefault(module, {})[key] = None
 
-    def call(self, module: nn.Module, key: Dims, run: Callable[..., Any], given: Given) -> Any:
+    def call(
+        self, module: nn.Module, key: RecordDims, run: Callable[..., Any], given: CallArguments
+    ) -> Any:
         """Each record's own result, or NotImplemented if the module does not give one for each."""
         with temporarily_pop_interpreter_stack():
             found = self._on_the_batch(module, key, run, given)
@@ -122,8 +124,8 @@ class Folding:
             return map_tensors(lambda tensor: self._unfolded(tensor, next(dims)), found.result)
 
     def _on_the_batch(
-        self, module: nn.Module, key: Dims, run: Callable[..., Any], given: Given
-    ) -> Call | None:
+        self, module: nn.Module, key: RecordDims, run: Callable[..., Any], given: CallArguments
+    ) -> FoldedCall | None:
         given = map_tensors(_without_scalars, given)
         is_folded = [self._has_rows(tensor) for tensor in tensors_in(given)]
         given = map_tensors(self._folded, given)
@@ -141,7 +143,7 @@ class Folding:
         if dims is None or len(dims) != len(shapes):
             return None
         self._layouts.setdefault(module, {})[key] = dims
-        return Call(module, key, given, is_folded, result, dims, self._records, nodes)
+        return FoldedCall(module, key, given, is_folded, result, dims, self._records, nodes)
 
     def _has_rows(self, tensor: Tensor) -> bool:
         """A mask or a first state that was made for one record is repeated for the others."""
@@ -157,7 +159,7 @@ class Folding:
         parts = as_autocast_would(tensor).unflatten(dim, (self._records, -1))
         return _functorch._add_batch_dim(parts, dim, self._level)
 
-    def source_of(self, tensor: Tensor) -> Call | None:
+    def source_of(self, tensor: Tensor) -> FoldedCall | None:
         """The call that made a tensor which a hook or an attribute has passed on."""
         if tensor.grad_fn is None or _functorch.is_batchedtensor(tensor):
             return None
@@ -178,7 +180,7 @@ def _shapes(result: Any) -> list[torch.Size] | None:
     return shapes if shapes and all(shapes) and not has_numbers else None
 
 
-def _shapes_alone(module: nn.Module, given: Given) -> list[torch.Size] | None:
+def _shapes_alone(module: nn.Module, given: CallArguments) -> list[torch.Size] | None:
     """Those of its results for one record. Its state, such as spectral norm's, is left alone."""
     given = mapped(lambda x: x.clone() if isinstance(x, Tensor) else x, given, copies=True)
     before = tensors_in(given)
@@ -201,7 +203,9 @@ def _on_copies_of_its_buffers(module: nn.Module) -> Iterator[None]:
         torch.clear_autocast_cache()  # Or the next call would reuse casts that have no gradient.
 
 
-def _growing_dims(alone: list[torch.Size], together: list[torch.Size], records: int) -> Dims | None:
+def _growing_dims(
+    alone: list[torch.Size], together: list[torch.Size], records: int
+) -> RecordDims | None:
     """For each result, the one dimension that is ``records`` times as long as for one record."""
     dims = []
     for one, many in zip(alone, together, strict=False):

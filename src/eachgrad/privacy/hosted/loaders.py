@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy.batches import Records
-from eachgrad.privacy.checks.extremes import copied
 from eachgrad.privacy.containers import leaves, tensors_in
+from eachgrad.privacy.data.batches import Records
+from eachgrad.privacy.data.extremes import copied
 from eachgrad.privacy.hosted.withheld import Withheld
-from eachgrad.privacy.public_batches import _shares_records
 from eachgrad.privacy.randomness import seeded
+from eachgrad.privacy.trainer.public_batches import _shares_records
 
 BATCH = Withheld("a training batch")
 _COPIES = 3

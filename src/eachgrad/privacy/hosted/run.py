@@ -13,15 +13,16 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
+from eachgrad import arguments
 from eachgrad.errors import EachgradError, InvalidArgument
-from eachgrad.privacy import arguments, dependencies
-from eachgrad.privacy.batches import require_plain_batches
-from eachgrad.privacy.history import History
+from eachgrad.privacy import dependencies
+from eachgrad.privacy.data.batches import require_plain_batches
+from eachgrad.privacy.data.people import records_of
 from eachgrad.privacy.hosted.loaders import BlankBatches, Cutting
 from eachgrad.privacy.hosted.scalar_loss import ScalarLoss
-from eachgrad.privacy.people import records_of
 from eachgrad.privacy.randomness import seeded
 from eachgrad.privacy.report import Report
+from eachgrad.privacy.report.history import History
 from eachgrad.privacy.trainer import PrivateTrainer
 
 _FRAMEWORKS_OWN = {

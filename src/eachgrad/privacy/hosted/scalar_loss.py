@@ -27,7 +27,7 @@ from eachgrad.precision import widened
 from eachgrad.privacy.containers import is_plain_list, map_tensors, mapped, tensors_in
 from eachgrad.privacy.flow.modes import FunctionMode, Modes
 from eachgrad.privacy.flow.places import is_library, quoted, user_line
-from eachgrad.privacy.hosted.folding import Call, Folding, Given, Layouts
+from eachgrad.privacy.hosted.folding import CallArguments, FoldedCall, Folding, KnownDims
 from eachgrad.privacy.hosted.kept_values import KeptValues, idle_metrics, replaced
 from eachgrad.privacy.hosted.paths import for_each_record
 from eachgrad.privacy.hosted.withheld import Withheld
@@ -59,7 +59,7 @@ class ScalarLoss:
     ) -> None:
         self.func = loss_of  # As a partial's, so that errors can point to it.
         self._name, self._model, self._holder, self._count = name, model, holder, count
-        self._layouts = Layouts()
+        self._layouts = KnownDims()
         self._is_first = True  # Until a batch of several records has passed.
         self._has_had_a_graph = False
         self.slowdowns: list[str | None] = []  # Why each batch of several records was slow.
@@ -69,7 +69,7 @@ class ScalarLoss:
         records = self._count(batch)
         others = (x for x in vars(self._holder).values() if isinstance(x, nn.Module))
         modules = list(nn.ModuleList([self._model, *others]).modules())
-        this = _Pass(self.func, self._name, self._holder, self.kept)
+        this = _LossPass(self.func, self._name, self._holder, self.kept)
         # A module's call goes through this attribute, if it has one. A hook could not replace it.
         calls = ((x, "_compiled_call_impl", partial(this.call, x)) for x in modules)
         with replaced([*calls, *idle_metrics(modules, lambda: this.folding is None)]):
@@ -82,7 +82,7 @@ class ScalarLoss:
             self._refuse_comparisons(this, batch, losses)
             return self._with_a_graph(losses, this)
 
-    def _with_a_graph(self, losses: Tensor, this: "_Pass") -> Tensor:
+    def _with_a_graph(self, losses: Tensor, this: "_LossPass") -> Tensor:
         """Code may give a record None or a constant. If it never gives more, that is its fault."""
         self._has_had_a_graph |= losses.requires_grad
         if losses.requires_grad or not (self._has_had_a_graph or this.has_skipped):
@@ -91,7 +91,7 @@ class ScalarLoss:
         return losses + weight.flatten()[:0].sum()
 
     def _of_several(
-        self, this: "_Pass", batch: Any, records: int, modules: list[nn.Module]
+        self, this: "_LossPass", batch: Any, records: int, modules: list[nn.Module]
     ) -> Tensor:
         rows = len(tensors_in(batch)[0]) // records
         while True:
@@ -115,7 +115,7 @@ class ScalarLoss:
         )
         return losses
 
-    def _refuse_comparisons(self, this: "_Pass", batch: Any, losses: Tensor) -> None:
+    def _refuse_comparisons(self, this: "_LossPass", batch: Any, losses: Tensor) -> None:
         """A loss that only compares records is zero for each alone, and would train nothing."""
         if not self._is_first:
             return
@@ -131,7 +131,7 @@ class ScalarLoss:
         self._is_first = False
 
 
-class _Pass:
+class _LossPass:
     """The user's code on one batch."""
 
     def __init__(
@@ -143,7 +143,7 @@ class _Pass:
         self.folding: Folding | None = None  # While under vmap.
         self._mapped: Tensor | None = None
         self._is_folded = False  # Inside a module that runs on the whole batch.
-        self.calls: list[Call] = []
+        self.calls: list[FoldedCall] = []
         self.has_skipped = False  # Whether a record had no loss.
         self._record, self._answered, self._has_run_alone = 0, 0, False
 
@@ -166,7 +166,7 @@ class _Pass:
             )
         return widened(loss.reshape(()) if loss.ndim else loss)
 
-    def together(self, batch: Any, records: int, rows: int, layouts: Layouts) -> Tensor:
+    def together(self, batch: Any, records: int, rows: int, layouts: KnownDims) -> Tensor:
         tensors, self.calls = tensors_in(batch), []
         if (other := next((x for x in tensors if not can_map(x)), None)) is not None:
             raise TypeError(f"The batch holds a {type(other).__name__}")
@@ -240,7 +240,7 @@ class _Pass:
             self.folding.never(module, key)
         return result
 
-    def _answer(self, module: nn.Module, run: Callable[..., Any], given: Given) -> Any:
+    def _answer(self, module: nn.Module, run: Callable[..., Any], given: CallArguments) -> Any:
         upcoming = self.calls[self._answered : self._answered + 1]
         if upcoming and upcoming[0].module is module:
             self._answered += 1

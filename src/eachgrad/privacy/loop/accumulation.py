@@ -13,8 +13,8 @@ from torch import Tensor
 
 from eachgrad.errors import EachgradError
 from eachgrad.privacy.accounting import Phase
-from eachgrad.privacy.loop.tape import Call, Kind, Ref, Tape
-from eachgrad.privacy.loop.tickets import Piece, skipped
+from eachgrad.privacy.loop.batch_queue import BatchPiece, skipped
+from eachgrad.privacy.loop.tape import CallKind, Ref, Tape, TapedCall
 from eachgrad.privacy.mechanism import Mechanism
 from eachgrad.privacy.run import Step
 
@@ -22,7 +22,7 @@ _DIVIDES, _MULTIPLIES = re.compile(r"_*i?(true_?)?div(ide)?_*"), re.compile(r"_*
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Several(Mechanism):
+class _AccumulatedMechanism(Mechanism):
     """The sum of ``batches`` releases of ``single``, drawn at once."""
 
     single: Mechanism
@@ -33,7 +33,7 @@ class _Several(Mechanism):
 
 
 @dataclass
-class Window:
+class StepWindow:
     """The batches that share a step."""
 
     step: Step
@@ -50,7 +50,7 @@ class Window:
         if clipper.adaptation is not None and single.tally.count is not None:
             adaptation = replace(clipper.adaptation, deviation=single.tally.count * root)
             clipper = replace(clipper, adaptation=adaptation)
-        return _Several(
+        return _AccumulatedMechanism(
             replace(single.sampler, size=single.sampler.size * batches),  # For the count's divisor.
             clipper,
             replace(single.noise, multiplier=single.noise.multiplier * root),
@@ -60,7 +60,7 @@ class Window:
         )
 
 
-class Rhythm:
+class StepPattern:
     """How many batches a loop takes for each step, and what it does with an epoch's last ones."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class Rhythm:
     def accumulates(self) -> bool:
         return (self.every or 1) > 1
 
-    def add(self, window: Window, piece: Piece, divisor: int) -> None:
+    def add(self, window: StepWindow, piece: BatchPiece, divisor: int) -> None:
         if divisor != window.divisor:
             raise _wrong_divisor(f"{window.divisor} and then by {divisor}")
         if window.ends_epoch:
@@ -81,7 +81,7 @@ class Rhythm:
         window.in_this_epoch += 1
         window.ends_epoch = piece.ends_epoch
 
-    def check_wait(self, window: Window) -> None:
+    def check_wait(self, window: StepWindow) -> None:
         """The loop goes on without a step. After an epoch's last batch, one may yet come."""
         if self.every is None:
             is_late = window.ends_epoch and len(window.draws) == window.divisor == 1
@@ -90,7 +90,7 @@ class Rhythm:
         if is_late:
             raise skipped()
 
-    def check_step(self, window: Window) -> None:
+    def check_step(self, window: StepWindow) -> None:
         batches = len(window.draws)
         every = self.every or (max(batches, window.divisor) if window.ends_epoch else batches)
         if window.divisor not in (1, every, batches):
@@ -110,12 +110,12 @@ class Rhythm:
 def divisor_of(tape: Tape) -> int:
     """The whole number by which the loop divided its loss, last of all. Otherwise 1."""
     makers = {ref: call for call in tape.calls for ref in call.results if ref is not None}
-    backwards = (call for call in tape.calls if call.kind is Kind.BACKWARD)
+    backwards = (call for call in tape.calls if call.kind is CallKind.BACKWARD)
     found = {_divisor(loss, makers) for call in backwards for loss in call.inputs()[:1]}
     return found.pop() if len(found) == 1 else 1
 
 
-def _divisor(loss: object, makers: dict[Ref, Call]) -> int:
+def _divisor(loss: object, makers: dict[Ref, TapedCall]) -> int:
     call = makers.get(loss) if isinstance(loss, Ref) and loss.is_loss else None
     if call is None or len(call.arguments[0]) != 2:
         return 1

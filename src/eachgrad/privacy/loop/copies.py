@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from eachgrad.privacy.containers import tensors_in
+from eachgrad.privacy.data.transfer import can_pin
 from eachgrad.privacy.flow.shadows import is_followable
-from eachgrad.privacy.transfer import can_pin
 
 
 class Copies:

@@ -13,29 +13,35 @@ from torch.optim import Optimizer
 from eachgrad import releases
 from eachgrad.errors import EachgradError
 from eachgrad.privacy import optimizers
-from eachgrad.privacy.batches import Records
-from eachgrad.privacy.checks.collation import stacked
+from eachgrad.privacy.accounting.ledger import Ledger
 from eachgrad.privacy.checks.passes import stored_records
 from eachgrad.privacy.checks.state import Snapshot
-from eachgrad.privacy.ledger import Ledger
+from eachgrad.privacy.data.batches import Records
+from eachgrad.privacy.data.collation import stacked
+from eachgrad.privacy.data.transfer import Prefetcher
 from eachgrad.privacy.loop import loss_scaling, python_values, source
-from eachgrad.privacy.loop.accumulation import Rhythm, Window, divisor_of
+from eachgrad.privacy.loop.accumulation import StepPattern, StepWindow, divisor_of
+from eachgrad.privacy.loop.batch_queue import (
+    BatchPiece,
+    BatchQueue,
+    IssuedBatch,
+    UnsteppedBatches,
+    skipped,
+)
 from eachgrad.privacy.loop.feedback import Feedback
 from eachgrad.privacy.loop.model_call import ModelCall
 from eachgrad.privacy.loop.numbers import Constants
 from eachgrad.privacy.loop.recorder import Recorder
 from eachgrad.privacy.loop.replay import TapeProgram
-from eachgrad.privacy.loop.tape import Kind, Tape
-from eachgrad.privacy.loop.tickets import Piece, Ticket, Tickets, Undone, skipped
-from eachgrad.privacy.loop.watch import Watch, unpark, unwatched
+from eachgrad.privacy.loop.tape import CallKind, Tape
+from eachgrad.privacy.loop.watch import LoopWatch, unpark, unwatched
 from eachgrad.privacy.mechanism import Mechanism
 from eachgrad.privacy.mechanism.keystream import Purpose
+from eachgrad.privacy.processes import Processes
 from eachgrad.privacy.randomness import PythonState
 from eachgrad.privacy.run import Run, Step
-from eachgrad.privacy.team import Team
-from eachgrad.privacy.transfer import Ahead
 
-Fetch = Callable[[Iterator[list[int]], torch.device], Ahead]
+Fetch = Callable[[Iterator[list[int]], torch.device], Prefetcher]
 
 
 class Loop:
@@ -44,7 +50,7 @@ class Loop:
     def __init__(
         self,
         mechanism: Mechanism,
-        team: Team,
+        processes: Processes,
         optimizer: Optimizer,
         records: Records,
         ledger: Ledger,
@@ -53,21 +59,21 @@ class Loop:
         mean: bool,
         batch_dim: int,
     ) -> None:
-        self._watch = Watch()
-        team.splits_by_index = True  # One rank's loop may read its loader more than another's.
-        self.run = Run(mechanism, optimizer, records, team, ledger, seed, self._watch)
-        self.recorder = Recorder(team.model, self._watch, batch_dim, self, self.run.tracer)
-        self.recorder.undo.enter_context(team.bypassing_wrappers())
+        self._watch = LoopWatch()
+        processes.splits_by_index = True  # One rank's loop may read its loader more than another's.
+        self.run = Run(mechanism, optimizer, records, processes, ledger, seed, self._watch)
+        self.recorder = Recorder(processes.model, self._watch, batch_dim, self, self.run.tracer)
+        self.recorder.undo.enter_context(processes.bypassing_wrappers())
         self.before_adding: Callable[[], None] = lambda: None  # It may replace the mechanism.
         self._mean = mean
         self._epochs = itertools.count()
         self._unfinished: tuple[object, Step] | None = None  # A batch's draw, and its pieces' sum.
-        self._undone, self._constants = Undone(), Constants()
+        self._unstepped, self._constants = UnsteppedBatches(), Constants()
         self._rates: list[Any] = []
         self._has_state = False
-        self._batches: Ahead | None = None
-        self._rhythm = Rhythm()
-        self._window: Window | None = None
+        self._batches: Prefetcher | None = None
+        self._pattern = StepPattern()
+        self._window: StepWindow | None = None
         self._has_pieces = self._has_skipped = False
         self._feedback = Feedback(optimizer)
 
@@ -77,13 +83,13 @@ class Loop:
         self._clear_gradients()
 
     def on_zero_grad(self) -> None:
-        if self._window is not None and self._window.ends_epoch and self._rhythm.accumulates:
+        if self._window is not None and self._window.ends_epoch and self._pattern.accumulates:
             self._window = None
-            self._rhythm.note_epochs_end(has_stepped=False)
+            self._pattern.note_epochs_end(has_stepped=False)
         self._abandon()
 
-    def before_batch(self, ticket: Ticket) -> None:
-        self._accumulate(ticket)
+    def before_batch(self, issued: IssuedBatch) -> None:
+        self._accumulate(issued)
 
     def before_first_pass(self) -> None:
         self._clear_gradients()
@@ -92,13 +98,13 @@ class Loop:
         with unwatched():
             optimizers.set_gradients(self.run.optimizer, {}, {})
 
-    def _draw(self, batches: int, most: int | None, first: list[Tensor]) -> Iterator[Piece]:
+    def _draw(self, batches: int, most: int | None, first: list[Tensor]) -> Iterator[BatchPiece]:
         stream = self.run.stream(Purpose.BATCH).part(next(self._epochs))
         fresh = (self.run.draw(stream) for _ in itertools.count())
         for batch, indices in enumerate(itertools.islice(itertools.chain(first, fresh), batches)):
             count = max(1, math.ceil(len(indices) / (most or math.inf)))
             for number, piece in enumerate(indices.tensor_split(count), 1):
-                yield Piece(
+                yield BatchPiece(
                     piece.tolist(), indices, number == 1, number == count, batch == batches - 1
                 )
 
@@ -107,12 +113,12 @@ class Loop:
         watch = self._watch
         self.recorder.end_interrupted_calls()
         watch.switch_off()
-        watch.tickets.drop(*watch.tickets.open)
+        watch.queue.drop(*watch.queue.open)
         if self._window is not None and not self._window.ends_epoch:
             self._abandon()
         self._has_skipped = False
-        first = self._undone.take(watch.tickets.has_dropped_training)
-        watch.tickets = tickets = Tickets()
+        first = self._unstepped.take(watch.queue.has_dropped_training)
+        watch.queue = queue = BatchQueue()
         # Workers read ahead of the loop, so each side gets its own view of the draws.
         pieces, ahead = itertools.tee(self._draw(count, most, first))
         device = next(self.run.model.parameters()).device
@@ -121,32 +127,32 @@ class Loop:
             for piece in pieces:
                 collated, self._batches = next(batches), batches
                 tape = Tape(collated.batch, len(piece.indices), device.type, watch.on_freed)
-                tickets.open.append(Ticket(piece, self.run.follow(collated), tape))
-                self._undone.note(piece.draw)
+                queue.open.append(IssuedBatch(piece, self.run.follow(collated), tape))
+                self._unstepped.note(piece.draw)
                 self._has_pieces = most is not None
                 watch.is_in_for = source.is_in_for_statement()
                 watch.settle(stays_on=True)
                 yield collated.batch
                 watch.switch_off()
-                if watch.tickets is not tickets:  # The loop's body has read the loader too.
-                    watch.tickets.drop(*watch.tickets.open)
-                    watch.tickets = tickets
+                if watch.queue is not queue:  # The loop's body has read the loader too.
+                    watch.queue.drop(*watch.queue.open)
+                    watch.queue = queue
                 self._has_pieces = most is not None
                 self._accumulate(None)
-                tickets.before_next()
-            if not tickets.has_stepped:  # It was read for some other purpose, or is read ahead.
-                self._undone.draws = first
+                queue.before_next()
+            if not queue.has_stepped:  # It was read for some other purpose, or is read ahead.
+                self._unstepped.draws = first
             refusal = stored_records(watch, self.run.model, Snapshot(self.run.model))
             if refusal is not None:
                 raise refusal
         except BaseException:
-            if tickets.has_stepped or any(ticket.was_trained_on for ticket in tickets.open):
-                tickets.drop(*tickets.open)  # The loop was left for good.
+            if queue.has_stepped or any(issued.was_trained_on for issued in queue.open):
+                queue.drop(*queue.open)  # The loop was left for good.
             elif not self.run.steps_taken:  # A look at a batch, before training.
-                self._undone.draws = first
+                self._unstepped.draws = first
             raise
         finally:
-            if watch.tickets is tickets:
+            if watch.queue is queue:
                 self._batches = None
                 self.recorder.end_interrupted_calls()
                 watch.is_in_for = False
@@ -166,21 +172,21 @@ class Loop:
         self._watch.settle(stays_on=self._watch.is_in_for)
 
     def _release(self, step: Step) -> None:
-        team = self.run.team
-        step.sums = team.total(lambda: step.sums, step.parameters)
-        team.require_same(
+        processes = self.run.processes
+        step.sums = processes.total(lambda: step.sums, step.parameters)
+        processes.require_same(
             (self.run.ledger.steps, step.mechanism),
             "Their noise, bounds or steps so far differ. Load checkpoints and step schedules on "
             "every rank. No rank has made an update or spent any budget.",
         )
         self.run.release(step)
 
-    def _accumulate(self, coming: Ticket | None) -> None:
+    def _accumulate(self, coming: IssuedBatch | None) -> None:
         """The loop has moved on. If backward has reached a whole batch, that waits for the step."""
-        tickets = list(self.recorder.reached.values())
-        if len(tickets) == 1 and tickets[0] not in (None, coming) and not self._has_pieces:
-            assert tickets[0] is not None
-            if not tickets[0].is_spent:
+        queue = list(self.recorder.reached.values())
+        if len(queue) == 1 and queue[0] not in (None, coming) and not self._has_pieces:
+            assert queue[0] is not None
+            if not queue[0].is_spent:
                 self._take(None, is_step=False)
 
     def _take(self, scale: Tensor | None, is_step: bool) -> Step | None:
@@ -193,7 +199,7 @@ class Loop:
                 return self._add(reached, scale, is_step)
         except Exception as error:
             self._abandon()
-            self.run.team.fail(error, self.run.parameters)
+            self.run.processes.fail(error, self.run.parameters)
         finally:
             for call in reached:
                 call.release()
@@ -202,22 +208,22 @@ class Loop:
         """Drop the batches that wait for a step. They come again, so this cannot choose others."""
         window, self._window = self._window, None
         if window is not None:
-            self._undone.put_back(window.draws)
+            self._unstepped.put_back(window.draws)
             self._has_skipped = True
 
     def _add(
-        self, reached: dict[ModelCall, Ticket | None], scale: Tensor | None, is_step: bool
+        self, reached: dict[ModelCall, IssuedBatch | None], scale: Tensor | None, is_step: bool
     ) -> Step | None:
-        run, tickets = self.run, self._watch.tickets
+        run, queue = self.run, self._watch.queue
         raw = [name for name, parameter in run.parameters().items() if parameter.grad is not None]
         self._clear_gradients()  # So that nothing can step on a raw gradient later.
         if self._has_skipped:
             raise skipped()
         if not reached and self._window is not None:
             return self._close(self._window)
-        is_empty = bool(tickets.open) and not tickets.open[0].piece.indices
-        if not reached and is_empty and not (self._has_state or self._rhythm.accumulates):
-            return self._add_piece(None, tickets.open[0], scale, is_step)
+        is_empty = bool(queue.open) and not queue.open[0].piece.indices
+        if not reached and is_empty and not (self._has_state or self._pattern.accumulates):
+            return self._add_piece(None, queue.open[0], scale, is_step)
         if len(reached) != 1:
             raise EachgradError(
                 "optimizer.step() needs backward() through the tensors from one call of the model "
@@ -230,9 +236,9 @@ class Loop:
                 "cannot be clipped by record. Use the optimiser's weight_decay for a penalty, and "
                 "call the model itself, not its layers; or use eachgrad.PrivateTrainer."
             )
-        ((call, ticket),) = reached.items()
-        if ticket is not None and not ticket.is_spent:
-            return self._add_piece(call, ticket, scale, is_step)
+        ((call, issued),) = reached.items()
+        if issued is not None and not issued.is_spent:
+            return self._add_piece(call, issued, scale, is_step)
         if run.mechanism.noise.multiplier or self._window is not None:
             raise EachgradError(
                 "This step has no fresh batch, so ε would not hold. Take each step's batch from "
@@ -247,36 +253,36 @@ class Loop:
         return step
 
     def _add_piece(
-        self, call: ModelCall | None, ticket: Ticket, scale: Tensor | None, is_step: bool
+        self, call: ModelCall | None, issued: IssuedBatch, scale: Tensor | None, is_step: bool
     ) -> Step | None:
-        tickets, piece = self._watch.tickets, ticket.piece
-        unpark(ticket.tape.live_tensors())
-        tickets.check_turn(ticket)
-        ticket.was_trained_on = True
+        queue, piece = self._watch.queue, issued.piece
+        unpark(issued.tape.live_tensors())
+        queue.check_turn(issued)
+        issued.was_trained_on = True
         step, divisor = self._step_of(piece), 1
-        if not self._has_pieces and (self._window or self._rhythm.accumulates or not is_step):
-            scale = loss_scaling.scale_on(ticket.tape, is_expected=scale is not None)
-            divisor = divisor_of(ticket.tape) if self._mean else 1
-        self._add_gradients(step, call, ticket, scale, divisor)
-        tickets.use(ticket)
+        if not self._has_pieces and (self._window or self._pattern.accumulates or not is_step):
+            scale = loss_scaling.scale_on(issued.tape, is_expected=scale is not None)
+            divisor = divisor_of(issued.tape) if self._mean else 1
+        self._add_gradients(step, call, issued, scale, divisor)
+        queue.use(issued)
         if not piece.is_last:
             self._unfinished = piece.draw, step
             return None
-        window = self._window = self._window or Window(step, divisor)
-        self._rhythm.add(window, piece, divisor)
-        self._undone.settle(piece.draw)
+        window = self._window = self._window or StepWindow(step, divisor)
+        self._pattern.add(window, piece, divisor)
+        self._unstepped.settle(piece.draw)
         if is_step:
             return self._close(window)
-        self._rhythm.check_wait(window)
+        self._pattern.check_wait(window)
         return None
 
-    def _close(self, window: Window) -> Step:
+    def _close(self, window: StepWindow) -> Step:
         if not self._has_pieces:
-            self._rhythm.check_step(window)
+            self._pattern.check_step(window)
         window.step.mechanism, self._window = window.mechanism(), None
         return window.step
 
-    def _step_of(self, piece: Piece) -> Step:
+    def _step_of(self, piece: BatchPiece) -> Step:
         run = self.run
         unfinished, self._unfinished = self._unfinished, None
         rates, self._rates = (
@@ -296,30 +302,35 @@ class Loop:
         return unfinished[1]
 
     def _add_gradients(
-        self, step: Step, call: ModelCall | None, ticket: Ticket, scale: Tensor | None, divisor: int
+        self,
+        step: Step,
+        call: ModelCall | None,
+        issued: IssuedBatch,
+        scale: Tensor | None,
+        divisor: int,
     ) -> None:
-        indices, followed = ticket.piece.indices, ticket.followed
-        numbers = python_values.with_free_numbers(ticket.tape)
+        indices, followed = issued.piece.indices, issued.followed
+        numbers = python_values.with_free_numbers(issued.tape)
         if call is None or not indices:
             step.model_state = followed.close().after
         else:
-            if releases.HIDES_BACKWARD and not ticket.tape.leading_to(Kind.BACKWARD):
+            if releases.HIDES_BACKWARD and not issued.tape.leading_to(CallKind.BACKWARD):
                 raise releases.hidden_backward()
             if scale is not None:
-                loss_scaling.check_loss_is_wide(ticket.tape)
-            refusal = python_values.refusal(ticket.tape, numbers, self._watch.is_untraced)
+                loss_scaling.check_loss_is_wide(issued.tape)
+            refusal = python_values.refusal(issued.tape, numbers, self._watch.is_untraced)
             followed.notes.refusal = followed.notes.refusal or refusal
-            self._watch.note_reads(e for taped in ticket.tape.calls for e in taped.escapes)
-            self._constants.note(ticket.tape)
+            self._watch.note_reads(e for taped in issued.tape.calls for e in taped.escapes)
+            self._constants.note(issued.tape)
             call.unscale(scale, divisor)
             forward = partial(call.losses, len(indices), self._mean, step.parameters)
-            program = self._program(ticket, step, scale, divisor)
+            program = self._program(issued, step, scale, divisor)
             self.run.add(step, indices, followed, forward, program, call.traced)
-        self._feedback.check(ticket.tape, numbers, self._watch, scale, self.run.mechanism)
+        self._feedback.check(issued.tape, numbers, self._watch, scale, self.run.mechanism)
         self._has_state = bool(step.model_state)
 
     def _program(
-        self, ticket: Ticket, step: Step, scale: Tensor | None, divisor: int
+        self, issued: IssuedBatch, step: Step, scale: Tensor | None, divisor: int
     ) -> TapeProgram:
         def losses(call: ModelCall, records: int) -> Tensor:
             call.unscale(scale, divisor)
@@ -330,9 +341,9 @@ class Loop:
             f"the model and the loop, whose loss must be a {reduction} over the records, as "
             f"loss_reduction={reduction!r} says"
         )
-        states = ticket.followed.python_state, PythonState.now()
+        states = issued.followed.python_state, PythonState.now()
         return TapeProgram(
-            ticket.tape,
+            issued.tape,
             self._watch,
             self._constants,
             self.recorder.replaying,

@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from eachgrad.errors import SamplesInteract
-from eachgrad.privacy.flow.places import Line, quoted
+from eachgrad.privacy.flow.places import SourceLine, quoted
 from eachgrad.privacy.loop import holders, python_values
-from eachgrad.privacy.loop.tape import Call, Tape
-from eachgrad.privacy.loop.watch import Watch
+from eachgrad.privacy.loop.tape import Tape, TapedCall
+from eachgrad.privacy.loop.watch import LoopWatch
 from eachgrad.privacy.mechanism import Mechanism
 
 _MOST_LOSSES = 2**16
@@ -37,8 +37,8 @@ class Feedback:
     def check(
         self,
         tape: Tape,
-        numbers: dict[Call, set[Any]],
-        watch: Watch,
+        numbers: dict[TapedCall, set[Any]],
+        watch: LoopWatch,
         scale: Tensor | None,
         mechanism: Mechanism,
     ) -> None:
@@ -71,8 +71,8 @@ class Feedback:
                 )
 
     def _changed(
-        self, numbers: dict[Call, set[Any]], mechanism: Mechanism
-    ) -> tuple[list[str], list[Line]]:
+        self, numbers: dict[TapedCall, set[Any]], mechanism: Mechanism
+    ) -> tuple[list[str], list[SourceLine]]:
         """The settings, and the lines of the loss, whose numbers are not as they first were."""
         rates = [group.get("lr") for group in self._optimizer.param_groups]
         settings = {
@@ -80,7 +80,7 @@ class Feedback:
             "noise_multiplier": mechanism.noise.multiplier,
             "max_grad_norm": mechanism.clipper.bound,
         }
-        lines: dict[Line, set[Any]] = {}
+        lines: dict[SourceLine, set[Any]] = {}
         for call, free in numbers.items():
             lines.setdefault(call.line, set()).update(free)
         self._first = first = self._first or {**settings, **lines}  # type: ignore[dict-item]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from eachgrad.privacy.flow.places import Line
+from eachgrad.privacy.flow.places import SourceLine
 from eachgrad.privacy.loop import source
 
 Holder = tuple[object, ...]
@@ -18,8 +18,8 @@ _COUNTS = ("len", "size", "numel")  # Any other call on a line that reads a valu
 _LONGEST = 4
 
 
-class _Move(NamedTuple):
-    line: Line
+class _Assignment(NamedTuple):
+    line: SourceLine
     source: Holder
     target: Holder
     is_alias: bool  # Whether both then name one object, with the same fields.
@@ -36,7 +36,7 @@ def _field(node: ast.AST | None) -> Holder:
 class Flows:
     """The moves in some files. What their ``tensor_lines`` assign is a tensor, not a number."""
 
-    def __init__(self, trees: dict[str, ast.Module], tensor_lines: frozenset[Line]) -> None:
+    def __init__(self, trees: dict[str, ast.Module], tensor_lines: frozenset[SourceLine]) -> None:
         self._files = {node: path for path, tree in trees.items() for node in ast.walk(tree)}
         self._functions: dict[str, list[ast.FunctionDef]] = {}
         self._scopes: dict[ast.Name, ast.AST] = {}
@@ -52,19 +52,19 @@ class Flows:
                 self._classes |= dict.fromkeys(node.body, node)
         self._moves = [move for node in self._files for move in self._moves_of(node)]
         self._tensor_lines = tensor_lines
-        self._reached: dict[Line, set[Holder]] = {}
+        self._reached: dict[SourceLine, set[Holder]] = {}
 
-    def reaches_line(self, read: Line, line: Line) -> bool:
+    def reaches_line(self, read: SourceLine, line: SourceLine) -> bool:
         """Whether ``line`` may use something that is computed from the number read at ``read``."""
         statement = source.enclosing(line)[-1:]
         parts = (part for node in statement for part in ast.iter_child_nodes(node))
         used = (x for part in parts if isinstance(part, ast.expr) for x in self._loaded(part))
         return any(_is_within(holder, self._from(read) - {(read,)}) for holder in used)
 
-    def reaches_field(self, read: Line, name: str) -> bool:
+    def reaches_field(self, read: SourceLine, name: str) -> bool:
         return any(holder[-1] == name for holder in self._from(read))
 
-    def _from(self, read: Line) -> set[Holder]:
+    def _from(self, read: SourceLine) -> set[Holder]:
         if read not in self._reached:
             lines = self._tensor_lines - {read}
             tensors = {move.target for move in self._moves if move.line in lines}
@@ -102,7 +102,7 @@ class Flows:
         for child in ast.iter_child_nodes(node):
             yield from self._loaded(child)
 
-    def _moves_of(self, node: ast.AST) -> Iterator[_Move]:
+    def _moves_of(self, node: ast.AST) -> Iterator[_Assignment]:
         if isinstance(node, ast.FunctionDef):
             for part in ast.walk(node):
                 if isinstance(part, ast.Return | ast.Yield) and part.value is not None:
@@ -122,7 +122,7 @@ class Flows:
             for value in call.args if owner and not is_own else ():
                 yield from self._assigned(owner, value)
 
-    def _passed(self, call: ast.Call, function: ast.FunctionDef) -> Iterator[_Move]:
+    def _passed(self, call: ast.Call, function: ast.FunctionDef) -> Iterator[_Assignment]:
         names, values = [arg.arg for arg in function.args.args], call.args
         if names[:1] == ["self"]:
             values = [getattr(call.func, "value", call.func), *values]
@@ -131,7 +131,7 @@ class Flows:
             scope = self._classes.get(function) if name == "self" else function
             yield from self._into(((scope, name),), value)
 
-    def _assigned(self, target: Any, value: ast.expr) -> Iterator[_Move]:
+    def _assigned(self, target: Any, value: ast.expr) -> Iterator[_Assignment]:
         if not isinstance(target, ast.Tuple):
             if (holder := self._holder(target)) is not None:
                 yield from self._into(holder, value)
@@ -140,9 +140,9 @@ class Flows:
         yield from self._into(whole, value)
         for place, part in enumerate(target.elts):
             if (holder := self._holder(part)) is not None:
-                yield _Move((self._files[part], part.lineno), (*whole, place), holder, True)
+                yield _Assignment((self._files[part], part.lineno), (*whole, place), holder, True)
 
-    def _into(self, target: Holder, value: ast.expr) -> Iterator[_Move]:
+    def _into(self, target: Holder, value: ast.expr) -> Iterator[_Assignment]:
         fields: Iterable[tuple[Holder, ast.expr]] = ()
         if isinstance(value, ast.Tuple):
             fields = (((place,), part) for place, part in enumerate(value.elts))
@@ -150,7 +150,9 @@ class Flows:
             fields = zip(map(_field, value.keys), value.values, strict=True)
         else:
             line, is_alias = (self._files[value], value.lineno), self._holder(value) is not None
-            yield from (_Move(line, holder, target, is_alias) for holder in self._loaded(value))
+            yield from (
+                _Assignment(line, holder, target, is_alias) for holder in self._loaded(value)
+            )
         for field, part in fields:
             yield from self._into(target + field, part)
 
@@ -169,7 +171,7 @@ def _is_within(holder: Holder, found: set[Holder]) -> bool:
     return any(holder[:end] in found for end in range(1, len(holder) + 1))
 
 
-def _moved(move: _Move, found: set[Holder]) -> Iterator[Holder]:
+def _moved(move: _Assignment, found: set[Holder]) -> Iterator[Holder]:
     if _is_within(move.source, found):
         yield move.target
     for old, new in ((move.source, move.target), (move.target, move.source))[: 2 * move.is_alias]:
@@ -178,7 +180,7 @@ def _moved(move: _Move, found: set[Holder]) -> Iterator[Holder]:
 
 
 @lru_cache(maxsize=64)
-def flows(lines: frozenset[Line], tensor_lines: frozenset[Line]) -> Flows:
+def flows(lines: frozenset[SourceLine], tensor_lines: frozenset[SourceLine]) -> Flows:
     """For the files of all these lines."""
     found = ((line[0], source.enclosing(line)) for line in lines | tensor_lines)
     trees = {path: around[0] for path, around in found if around}

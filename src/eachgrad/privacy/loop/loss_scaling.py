@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from eachgrad.errors import EachgradError
 from eachgrad.privacy.flow.places import frames, quoted
-from eachgrad.privacy.loop.tape import Kind, Tape
+from eachgrad.privacy.loop.tape import CallKind, Tape
 
 _NEAR = 12  # Frames between a torch function's caller and the watch.
 
@@ -37,7 +37,7 @@ def calling_scaler() -> GradScaler | None:
 
 def scale_on(tape: Tape, is_expected: bool) -> Tensor | None:
     """What a ``GradScaler`` has multiplied the loss by, for a batch that has no step of its own."""
-    scaler = next(filter(None, (call.scaler for call in tape.leading_to(Kind.BACKWARD))), None)
+    scaler = next(filter(None, (call.scaler for call in tape.leading_to(CallKind.BACKWARD))), None)
     if scaler is None and is_expected:
         raise EachgradError(
             "A GradScaler takes this step, but eachgrad did not see it scale the loss, so the "
@@ -57,7 +57,7 @@ def taken_over(scaler: GradScaler, optimizer: Optimizer) -> Tensor:
 
 def check_loss_is_wide(tape: Tape) -> None:
     """A scaled gradient would overflow in float16, and sooner in a smaller batch."""
-    for call in tape.leading_to(Kind.BACKWARD):
+    for call in tape.leading_to(CallKind.BACKWARD):
         if any(ref is not None and ref.has_float16_gradient for ref in call.results):
             raise EachgradError(
                 f"The loop computes in float16 at {quoted(call.line)}, where a GradScaler's factor "

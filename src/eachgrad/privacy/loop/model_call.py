@@ -61,7 +61,7 @@ class ModelCall:
     def tapped(self, output: Any, inputs: Any, on_backward: Callable[["ModelCall"], None]) -> Any:
         """``output``, with tensors whose graph stops here."""
         self.on_backward = on_backward
-        new = Tap.apply(self, self.anchor, *with_gradients(inputs))  # type: ignore[no-untyped-call]
+        new = OutputTap.apply(self, self.anchor, *with_gradients(inputs))  # type: ignore[no-untyped-call]
         stand_ins = dict(zip(map(id, self.outputs), new, strict=True))
         return map_tensors(lambda tensor: stand_ins.get(id(tensor), tensor), output)
 
@@ -216,7 +216,7 @@ def _without(output: int, grads: Sequence[Tensor | None]) -> tuple[Tensor | None
     )
 
 
-class Tap(torch.autograd.Function):
+class OutputTap(torch.autograd.Function):
     """The identity on a pass's outputs. Its graph leads to the model's inputs, not its weights."""
 
     @staticmethod

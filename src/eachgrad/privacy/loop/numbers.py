@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from eachgrad.privacy.loop import source
-from eachgrad.privacy.loop.tape import Call, Kind, Tape, numbers_in
+from eachgrad.privacy.loop.tape import CallKind, Tape, TapedCall, numbers_in
 
 _ARITHMETIC = re.compile(r"_*[ir]?(true_?|floor_?)?(div|mul|add|sub|pow)")
 _SHAPING = re.compile(
@@ -15,18 +15,18 @@ _SHAPING = re.compile(
     r"narrow|split|unflatten|item__|interpolate|pad|slice"
 )
 _MOST_FACTORS = 5
-_MOST_READINGS = 32
+_MOST_INTERPRETATIONS = 32
 _MOST_REMEMBERED = 4096
 
-Slot = tuple[Call, int]  # A call, and a number's place among its numbers.
+NumberPlace = tuple[TapedCall, int]  # A call, and a number's place among its numbers.
 
 
-def is_arithmetic(call: Call) -> bool:
+def is_arithmetic(call: TapedCall) -> bool:
     return bool(_ARITHMETIC.match(call.name))
 
 
-def may_hold_sizes(call: Call) -> bool:
-    return is_arithmetic(call) or bool(_SHAPING.search(call.name)) or call.kind is Kind.MODEL
+def may_hold_sizes(call: TapedCall) -> bool:
+    return is_arithmetic(call) or bool(_SHAPING.search(call.name)) or call.kind is CallKind.MODEL
 
 
 class Constants:
@@ -44,43 +44,45 @@ class Constants:
                 if self._records.setdefault(key, tape.records) != tape.records:
                     self._records[key] = None
 
-    def has(self, call: Call, place: int, number: Any) -> bool:
+    def has(self, call: TapedCall, place: int, number: Any) -> bool:
         is_known = self._records.get((call.line, call.name, place, number), 0) is None
         return is_known or number in source.literals(call.line)
 
 
-class Reading(NamedTuple):
+class Interpretation(NamedTuple):
     """By default, a number that equals a size is that size, unless it is known to be a constant."""
 
-    flipped: frozenset[Slot] = frozenset()
+    flipped: frozenset[NumberPlace] = frozenset()
     multiples: bool = False  # So is any multiple of the number of records, or its inverse.
     unread: bool = False  # So is the number of records, though the loop never asked for it.
 
 
-def readings(doubtful: list[Slot], has_noise: bool) -> Iterator[Reading]:
+def interpretations(doubtful: list[NumberPlace], has_noise: bool) -> Iterator[Interpretation]:
     """The likeliest first. ``doubtful`` grows as replays meet numbers that could be either."""
 
-    def candidates() -> Iterator[Reading]:
-        yield Reading()
-        yield Reading(multiples=True)
+    def candidates() -> Iterator[Interpretation]:
+        yield Interpretation()
+        yield Interpretation(multiples=True)
         if not has_noise:  # Nothing is promised, so a constant may stand for the batch's size.
-            yield Reading(frozenset(doubtful), unread=True)
-            yield Reading(unread=True)
+            yield Interpretation(frozenset(doubtful), unread=True)
+            yield Interpretation(unread=True)
         later = [(call, n) for call, n in doubtful if any((call, m) in doubtful for m in range(n))]
-        yield from (Reading(frozenset(slots)) for slots in (later, doubtful))
+        yield from (Interpretation(frozenset(slots)) for slots in (later, doubtful))
         for count in (1, 2, 3):
-            yield from (Reading(frozenset(slots)) for slots in combinations(doubtful, count))
+            yield from (Interpretation(frozenset(slots)) for slots in combinations(doubtful, count))
 
-    tried: set[Reading] = set()
-    while len(tried) < _MOST_READINGS:
-        reading = next((reading for reading in candidates() if reading not in tried), None)
-        if reading is None:
+    tried: set[Interpretation] = set()
+    while len(tried) < _MOST_INTERPRETATIONS:
+        interpretation = next(
+            (interpretation for interpretation in candidates() if interpretation not in tried), None
+        )
+        if interpretation is None:
             return
-        tried.add(reading)
-        yield reading
+        tried.add(interpretation)
+        yield interpretation
 
 
-class Sizes:
+class SizeMap:
     """What each size that the loop has read becomes in another batch."""
 
     def __init__(self, before: int, now: int, multiples: bool) -> None:

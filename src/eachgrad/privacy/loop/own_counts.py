@@ -16,9 +16,9 @@ from torch.nn import functional as F
 
 from eachgrad.graph import nodes
 from eachgrad.precision import widened
+from eachgrad.privacy.data.transfer import to_device
 from eachgrad.privacy.flow import marks as mk
 from eachgrad.privacy.flow.trail import Trail
-from eachgrad.privacy.transfer import to_device
 
 SIGNATURES = {function: inspect.signature(function) for function in (F.cross_entropy, F.nll_loss)}
 

@@ -8,30 +8,30 @@ from torch import Tensor, nn
 from eachgrad.errors import SamplesInteract
 from eachgrad.privacy.containers import leaves
 from eachgrad.privacy.flow.log import Escape
-from eachgrad.privacy.flow.places import Line, quoted
+from eachgrad.privacy.flow.places import SourceLine, quoted
 from eachgrad.privacy.loop import source
-from eachgrad.privacy.loop.tape import Call, Kind, Tape, numbers_in
+from eachgrad.privacy.loop.tape import CallKind, Tape, TapedCall, numbers_in
 
 
-def with_free_numbers(tape: Tape) -> dict[Call, set[Any]]:
+def with_free_numbers(tape: Tape) -> dict[TapedCall, set[Any]]:
     """The calls on the way to the loss that take numbers which the source does not spell out."""
     sizes = {tape.records, *(n for call in tape.calls for n in numbers_in(call.sizes))}
-    needed = tape.leading_to(Kind.BACKWARD)
+    needed = tape.leading_to(CallKind.BACKWARD)
     return {call: free for call in needed if (free := _free_numbers(call, sizes))}
 
 
 def refusal(
     tape: Tape,
-    with_numbers: dict[Call, set[Any]],
+    with_numbers: dict[TapedCall, set[Any]],
     is_untraced: Callable[[Tensor], bool],
 ) -> SamplesInteract | None:
     if tape.records < 2:
         return None
-    needed = tape.leading_to(Kind.BACKWARD)
+    needed = tape.leading_to(CallKind.BACKWARD)
     if with_numbers and (error := _from_the_size(tape, with_numbers)) is not None:
         return error
     used = set(needed)
-    has_other_loss = sum(call.kind is Kind.BACKWARD for call in needed) > 1 or any(
+    has_other_loss = sum(call.kind is CallKind.BACKWARD for call in needed) > 1 or any(
         ref.is_loss for call in tape.calls if call not in used for ref in filter(None, call.results)
     )
     for place, call in enumerate(tape.calls):
@@ -54,19 +54,21 @@ def refusal(
     return None
 
 
-def _free_numbers(call: Call, sizes: set[int]) -> set[Any]:
+def _free_numbers(call: TapedCall, sizes: set[int]) -> set[Any]:
     """Those that the line computed, or took from a variable."""
     numbers = set(numbers_in(call.arguments)) - sizes - {1} if call.is_direct else set()
     return numbers and numbers - source.literals(call.line)
 
 
-def tensor_lines(tape: Tape) -> frozenset[Line]:
+def tensor_lines(tape: Tape) -> frozenset[SourceLine]:
     """Those whose last call gives tensors."""
     last = {call.line: call.kind for call in tape.calls}
-    return frozenset(line for line, kind in last.items() if kind in (Kind.TENSORS, Kind.MODEL))
+    return frozenset(
+        line for line, kind in last.items() if kind in (CallKind.TENSORS, CallKind.MODEL)
+    )
 
 
-def _from_the_size(tape: Tape, with_numbers: dict[Call, set[Any]]) -> SamplesInteract | None:
+def _from_the_size(tape: Tape, with_numbers: dict[TapedCall, set[Any]]) -> SamplesInteract | None:
     stops = tensor_lines(tape)
     lengths = {c.line for c in tape.calls if tape.records in numbers_in(c.sizes)[:1]}
     for call, numbers in with_numbers.items():
@@ -82,7 +84,7 @@ def _from_the_size(tape: Tape, with_numbers: dict[Call, set[Any]]) -> SamplesInt
     return None
 
 
-def _may_decide(escape: Escape, later: list[Call]) -> bool:
+def _may_decide(escape: Escape, later: list[TapedCall]) -> bool:
     line, last = escape.place.line, later[-1].line
     until = last[1] if last[0] == line[0] and last > line else None
     return (
@@ -91,23 +93,23 @@ def _may_decide(escape: Escape, later: list[Call]) -> bool:
         or (escape.shared is not None and source.is_changed_in_place(line))
         or source.may_branch(line, until)
         or any(source.is_conditional(call.line, line) for call in later)
-        or (source.sets_attribute(line) and any(call.kind is Kind.MODEL for call in later))
+        or (source.sets_attribute(line) and any(call.kind is CallKind.MODEL for call in later))
     )
 
 
-def _takes_arrays(call: Call, is_untraced: Callable[[Tensor], bool]) -> bool:
+def _takes_arrays(call: TapedCall, is_untraced: Callable[[Tensor], bool]) -> bool:
     given = leaves(call.arguments)
     return any(is_untraced(x) if isinstance(x, Tensor) else hasattr(x, "__array__") for x in given)
 
 
-def _takes_other_tensors(call: Call) -> bool:
+def _takes_other_tensors(call: TapedCall) -> bool:
     return any(isinstance(x, Tensor) and not isinstance(x, nn.Parameter) for x in call.inputs())
 
 
-def _only_passes_on(call: Call) -> bool:
+def _only_passes_on(call: TapedCall) -> bool:
     """``backward``, or a framework's division of the loss by one."""
     is_scalar = all(ref is not None and ref.is_loss for ref in call.results)
-    return call.kind is Kind.BACKWARD or (is_scalar and numbers_in(call.arguments) == [1])
+    return call.kind is CallKind.BACKWARD or (is_scalar and numbers_in(call.arguments) == [1])
 
 
 def _read_too_early(escape: Escape) -> SamplesInteract:

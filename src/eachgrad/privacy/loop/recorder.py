@@ -9,19 +9,19 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy.checks.collation import stacked
 from eachgrad.privacy.checks.passes import FollowedPass
 from eachgrad.privacy.containers import leaves, map_tensors, tensors_in
+from eachgrad.privacy.data.collation import stacked
 from eachgrad.privacy.flow import marks as mk
-from eachgrad.privacy.flow.log import Log
+from eachgrad.privacy.flow.log import PassLog
 from eachgrad.privacy.flow.places import user_line
 from eachgrad.privacy.flow.runner import AT_ONCE
-from eachgrad.privacy.flow.shadows import Entry
+from eachgrad.privacy.flow.shadows import StorageEntry
 from eachgrad.privacy.flow.trail import Trail
+from eachgrad.privacy.loop.batch_queue import IssuedBatch
 from eachgrad.privacy.loop.model_call import ModelCall, record_dim, with_gradients
-from eachgrad.privacy.loop.tape import Call, Kind
-from eachgrad.privacy.loop.tickets import Ticket
-from eachgrad.privacy.loop.watch import Watch, unwatched
+from eachgrad.privacy.loop.tape import CallKind, TapedCall
+from eachgrad.privacy.loop.watch import LoopWatch, unwatched
 from eachgrad.privacy.tracing.passes import TracedPass, begin
 from eachgrad.privacy.tracing.tracer import Tracer
 
@@ -44,14 +44,14 @@ class _Running(NamedTuple):
 
     stack: ExitStack
     followed: FollowedPass | None
-    ticket: Ticket | None
-    taped: Call | None
+    issued: IssuedBatch | None
+    taped: TapedCall | None
     is_padded: bool
     traced: TracedPass | None
 
 
 class Listener(Protocol):
-    def before_batch(self, ticket: Ticket) -> None:
+    def before_batch(self, issued: IssuedBatch) -> None:
         """The model is about to run on this batch."""
 
     def before_first_pass(self) -> None:
@@ -61,17 +61,17 @@ class Listener(Protocol):
 
 
 class Recorder:
-    """Keeps the calls of the model that backward has reached, each with its batch's ticket."""
+    """Keeps the calls of the model that backward has reached, each with its batch."""
 
     def __init__(
-        self, model: nn.Module, watch: Watch, batch_dim: int, loop: Listener, tracer: Tracer
+        self, model: nn.Module, watch: LoopWatch, batch_dim: int, loop: Listener, tracer: Tracer
     ) -> None:
         for hook in list(model._forward_hooks.values()):
             if isinstance(hook, Hook) and hook.method is not None:
                 hook.method.__self__.cleanup()  # type: ignore[attr-defined]
         self._model, self._watch, self._batch_dim = model, watch, batch_dim
         self._loop, self._tracer = loop, tracer
-        self.reached: dict[ModelCall, Ticket | None] = {}
+        self.reached: dict[ModelCall, IssuedBatch | None] = {}
         self._replayed: list[ModelCall] | None = None
         self._running: list[_Running] = []
         self.undo = ExitStack()  # What has been done to the model.
@@ -85,17 +85,17 @@ class Recorder:
         """Remove the hooks, so that the module is an ordinary one again."""
         self.undo.close()
         self.forget()
-        self._watch.tickets.drop(*self._watch.tickets.open)
+        self._watch.queue.drop(*self._watch.queue.open)
         self._watch.settle(stays_on=False)
 
     remove_hooks = cleanup
 
     def forget(self) -> None:
         """Drop what backward has sent so far."""
-        for call, ticket in self.reached.items():
+        for call, issued in self.reached.items():
             call.cotangents = {}
-            if ticket is not None:
-                ticket.tape.forget_backward()
+            if issued is not None:
+                issued.tape.forget_backward()
         self.reached = {}
         self._loop.on_zero_grad()
 
@@ -115,36 +115,36 @@ class Recorder:
 
     def _before(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         stack, followed, call, watch = ExitStack(), None, None, self._watch
-        ticket = watch.ticket_of(leaves((args, kwargs))) if self._replayed is None else None
+        issued = watch.issued_batch_of(leaves((args, kwargs))) if self._replayed is None else None
         trains, pads, traced = torch.is_grad_enabled(), False, None
-        if ticket is not None and not ticket.is_spent:
+        if issued is not None and not issued.is_spent:
             _refuse_outer_wrapper()
-            self._loop.before_batch(ticket)
-            watch.wake(ticket)
+            self._loop.before_batch(issued)
+            watch.wake(issued)
             with unwatched():
-                call = ticket.tape.call(Kind.MODEL, model, args, kwargs, user_line()[0], True)
-            followed = ticket.followed
-            ticket.was_trained_on |= trains and model.training
-            ticket.was_evaluated = True
-            pads = not ticket.piece.indices and self._needs_a_row(args, kwargs)
-            traced = begin(self._tracer, watch) if trains and ticket.piece.indices else None
+                call = issued.tape.call(CallKind.MODEL, model, args, kwargs, user_line()[0], True)
+            followed = issued.followed
+            issued.was_trained_on |= trains and model.training
+            issued.was_evaluated = True
+            pads = not issued.piece.indices and self._needs_a_row(args, kwargs)
+            traced = begin(self._tracer, watch) if trains and issued.piece.indices else None
             stack.enter_context(followed.following(AT_ONCE if traced is None else traced.runner))
             if traced is not None:
                 stack.callback(traced.end_call)
         elif self._replayed is None and (trains or model.training):
-            ticket, followed = None, self._follow_other_data(stack, args, kwargs)
+            issued, followed = None, self._follow_other_data(stack, args, kwargs)
         stack.enter_context(watch.not_taping())
-        self._running.append(_Running(stack, followed, ticket, call, pads, traced))
+        self._running.append(_Running(stack, followed, issued, call, pads, traced))
         if trains and not self.reached and self._replayed is None:
             self._loop.before_first_pass()
         return map_tensors(self._pad, (args, kwargs)) if pads else None
 
     def _follow_other_data(self, stack: ExitStack, args: Any, kwargs: Any) -> FollowedPass:
         """It is not the loader's, but may be private all the same, and must not be stored."""
-        followed = FollowedPass(Trail(), self._model, stacked([], 1, 1), Log())
+        followed = FollowedPass(Trail(), self._model, stacked([], 1, 1), PassLog())
         for tensor in tensors_in((args, kwargs)):
             marks = mk.with_rank(mk.of_records([0]), tensor.ndim)
-            followed.trail.mark(tensor, marks, Entry(followed.batch, is_guess=False))
+            followed.trail.mark(tensor, marks, StorageEntry(followed.batch, is_guess=False))
         stack.enter_context(followed.following())
         return followed
 
@@ -175,26 +175,26 @@ class Recorder:
     def _after(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         if not self._running:
             return output
-        stack, followed, ticket, taped, is_padded, traced = self._running.pop()
+        stack, followed, issued, taped, is_padded, traced = self._running.pop()
         with stack, torch._C.DisableTorchFunction():
             refusal = None if followed is None else followed.refusal(None)
             if refusal is None:
                 if traced is not None and output is not None:
                     traced.give_outputs(with_gradients(output))
                 output = map_tensors(self._cut, output) if is_padded else output
-                output = self._tapped(output, (args, kwargs), ticket, traced)
-                if ticket is not None and taped is not None:
-                    ticket.tape.note_results(taped, output, [])
+                output = self._tapped(output, (args, kwargs), issued, traced)
+                if issued is not None and taped is not None:
+                    issued.tape.note_results(taped, output, [])
         if followed is not None and refusal is not None:
             self._watch.switch_off()
             followed.close()
             raise refusal
-        if ticket is not None and not (torch.is_grad_enabled() or self._watch.is_in_for):
+        if issued is not None and not (torch.is_grad_enabled() or self._watch.is_in_for):
             self._watch.settle(stays_on=False)  # The batch may only have been looked at.
         return output
 
     def _tapped(
-        self, output: Any, inputs: Any, ticket: Ticket | None, traced: TracedPass | None
+        self, output: Any, inputs: Any, issued: IssuedBatch | None, traced: TracedPass | None
     ) -> Any:
         outputs = with_gradients(output) if torch.is_grad_enabled() else []
         if not outputs:
@@ -203,7 +203,7 @@ class Recorder:
         if self._replayed is not None:
             self._replayed.append(call)
             return call.tapped(output, inputs, lambda call: None)
-        return call.tapped(output, inputs, lambda call: self.reached.update({call: ticket}))
+        return call.tapped(output, inputs, lambda call: self.reached.update({call: issued}))
 
 
 def _refuse_outer_wrapper() -> None:

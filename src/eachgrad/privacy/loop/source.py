@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from eachgrad.privacy.flow.places import Line
+from eachgrad.privacy.flow.places import SourceLine
 
 _BRANCHES = (ast.If, ast.IfExp, ast.While)
 _OPERATIONS = (ast.Call, ast.BinOp, ast.Compare, ast.Subscript, ast.Constant)
@@ -36,7 +36,7 @@ def _covers(node: ast.AST, number: int) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def enclosing(line: Line) -> list[ast.AST]:
+def enclosing(line: SourceLine) -> list[ast.AST]:
     """The module, and each statement around the line, outermost first."""
     tree = _parsed("".join(linecache.getlines(line[0])))
     around = (
@@ -47,7 +47,7 @@ def enclosing(line: Line) -> list[ast.AST]:
     return [tree, *around] if tree and around else []
 
 
-def own_nodes(line: Line) -> Iterator[ast.AST]:
+def own_nodes(line: SourceLine) -> Iterator[ast.AST]:
     """The parts of the line's statement, without the statements in its body."""
     for statement in enclosing(line)[-1:]:
         for child in ast.iter_child_nodes(statement):
@@ -56,7 +56,7 @@ def own_nodes(line: Line) -> Iterator[ast.AST]:
 
 
 @lru_cache(maxsize=4096)
-def literals(line: Line) -> frozenset[float]:
+def literals(line: SourceLine) -> frozenset[float]:
     """The numbers that are written out in the expressions that start on the line."""
     starts = (node for node in own_nodes(line) if getattr(node, "lineno", 0) == line[1])
     parts = (part for node in starts if isinstance(node, _OPERATIONS) for part in ast.walk(node))
@@ -69,7 +69,7 @@ def _only_raises(node: ast.AST) -> bool:
     return is_guard or isinstance(node, ast.Assert)
 
 
-def is_assertion(line: Line) -> bool:
+def is_assertion(line: SourceLine) -> bool:
     return any(map(_only_raises, enclosing(line)[-1:]))
 
 
@@ -90,7 +90,7 @@ def _filled(nodes: Iterable[ast.AST]) -> list[ast.expr]:
     return [n.value for n in nodes if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store)]
 
 
-def _holders(line: Line) -> set[str]:
+def _holders(line: SourceLine) -> set[str]:
     """The names that a line assigns, or whose objects it fills, as ``log.append(x)`` does."""
     nodes = list(own_nodes(line))
     filled = _filled(nodes)
@@ -101,20 +101,20 @@ def _holders(line: Line) -> set[str]:
 
 
 @lru_cache(maxsize=4096)
-def share_a_function(line: Line, other: Line) -> bool:
+def share_a_function(line: SourceLine, other: SourceLine) -> bool:
     first, second = ([n for n in enclosing(x) if isinstance(n, _SCOPES)] for x in (line, other))
     return bool(first) and first == second and enclosing(line)[-1] is not enclosing(other)[-1]
 
 
 @lru_cache(maxsize=4096)
-def sets_attribute(line: Line) -> bool:
+def sets_attribute(line: SourceLine) -> bool:
     """Whether the line sets an attribute, which other code may read. Adding to a total is not."""
     is_assignment = any(isinstance(node, ast.Assign) for node in enclosing(line)[-1:])
     return is_assignment and any("." in name for name in _names(own_nodes(line), ast.Store))
 
 
 @lru_cache(maxsize=4096)
-def feeds(line: Line, other: Line, tensor_lines: frozenset[Line]) -> bool:
+def feeds(line: SourceLine, other: SourceLine, tensor_lines: frozenset[SourceLine]) -> bool:
     """Whether ``other`` reads a name that Python computes from what ``line`` assigns.
 
     Assignments on ``tensor_lines`` make tensors, so a Python value goes no further through them.
@@ -136,7 +136,7 @@ def feeds(line: Line, other: Line, tensor_lines: frozenset[Line]) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def is_changed_in_place(line: Line) -> bool:
+def is_changed_in_place(line: SourceLine) -> bool:
     """Whether a later line writes into what this one assigns, as ``a /= 2`` and ``a[0] = 1`` do."""
     scopes = [node for node in enclosing(line) if isinstance(node, _SCOPES)]
     later = [n for s in scopes[-1:] for n in ast.walk(s) if getattr(n, "lineno", 0) > line[1]]
@@ -147,14 +147,14 @@ def is_changed_in_place(line: Line) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def computes_with_a_length(line: Line) -> bool:
+def computes_with_a_length(line: SourceLine) -> bool:
     """Whether the line does arithmetic on a batch's length, as ``len(x) / size`` does."""
     sums = (ast.unparse(node) for node in own_nodes(line) if isinstance(node, ast.BinOp))
     return any(length in text for text in sums for length in ("len(", ".size(0)", ".shape[0]"))
 
 
 @lru_cache(maxsize=4096)
-def may_branch(line: Line, until: int | None) -> bool:
+def may_branch(line: SourceLine, until: int | None) -> bool:
     """Whether a condition reads what the line computes, there or by name before line ``until``."""
     around = enclosing(line)
     if not around:
@@ -174,7 +174,7 @@ def may_branch(line: Line, until: int | None) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def is_conditional(line: Line, since: Line) -> bool:
+def is_conditional(line: SourceLine, since: SourceLine) -> bool:
     """Whether the line runs under a condition that was not already decided at ``since``."""
     decided = enclosing(since)
     branches = [*enclosing(line), *own_nodes(line)]

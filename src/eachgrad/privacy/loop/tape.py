@@ -15,17 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from eachgrad.graph import nodes
-from eachgrad.privacy.checks.refusals import Unrepeatable
 from eachgrad.privacy.containers import Opaque, is_plain_list, leaves, mapped
 from eachgrad.privacy.flow.log import Escape
-from eachgrad.privacy.flow.places import Line, frames, quoted
+from eachgrad.privacy.flow.places import SourceLine, frames, quoted
+from eachgrad.privacy.refusals import Unrepeatable
 from eachgrad.releases import running_function
 
 SIZE_READS = (Tensor.size, Tensor.__len__, Tensor.numel, Tensor.nelement, Tensor.shape.__get__)  # type: ignore[attr-defined]
 _BACKWARDS = (Tensor.backward, torch.autograd.backward)
 
 
-class Kind(Enum):
+class CallKind(Enum):
     TENSORS = auto()
     MODEL = auto()
     SIZE = auto()
@@ -43,24 +43,24 @@ class Ref(Opaque):
         self.has_float16_gradient = trained is not None and trained.dtype == torch.float16
 
 
-class Mode(NamedTuple):
+class CallMode(NamedTuple):
     records_graph: bool
     autocast: tuple[str, torch.dtype, bool]
 
     @classmethod
-    def now(cls, device: str) -> "Mode":
+    def now(cls, device: str) -> "CallMode":
         autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         return cls(torch.is_grad_enabled(), autocast)
 
 
 @dataclass(eq=False)
-class Call:
-    kind: Kind
+class TapedCall:
+    kind: CallKind
     function: Callable[..., Any]
     arguments: tuple[Any, dict[str, Any]]  # With a Ref for each value on the tape.
-    line: Line
+    line: SourceLine
     is_direct: bool  # Whether the line itself made it, and not a layer of torch's.
-    mode: Mode
+    mode: CallMode
     results: list[Ref | None] = field(default_factory=list)  # One for each leaf of the result.
     written: object = None  # The memory that it changed in place.
     sizes: Any = None
@@ -129,12 +129,12 @@ class Tape:
         self, batch: Any, records: int, device: str, on_freed: Callable[[Any], None]
     ) -> None:
         self.records, self._device, self._on_freed = records, device, on_freed
-        self.calls: list[Call] = []
+        self.calls: list[TapedCall] = []
         self._refs: dict[int, tuple[Callable[[], Any], Ref]] = {}
         self._views: dict[object, tuple[weakref.ref[Any], Ref]] = {}
         self.has_operators = False  # Whether some calls came from below torch's functions.
         self.has_unseen_calls = False  # Whether the watch paused, with the batch still waiting.
-        self._functions: dict[int, Call] = {}  # Custom Functions, by their node's number.
+        self._functions: dict[int, TapedCall] = {}  # Custom Functions, by their node's number.
         self.loss: Tensor | None = None  # What backward was called on.
         self.totals = totals_of(batch)
         self.batch = [self._add(leaf, Ref()) for leaf in leaves(batch)]
@@ -175,13 +175,21 @@ class Tape:
         return self.ref(value) or value
 
     def call(
-        self, kind: Kind, function: Any, args: Any, kwargs: Any, line: Line, is_direct: bool
-    ) -> Call:
+        self,
+        kind: CallKind,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        line: SourceLine,
+        is_direct: bool,
+    ) -> TapedCall:
         arguments = mapped(self._as_argument, (list(args), kwargs))
-        self.calls.append(Call(kind, function, arguments, line, is_direct, Mode.now(self._device)))
+        self.calls.append(
+            TapedCall(kind, function, arguments, line, is_direct, CallMode.now(self._device))
+        )
         return self.calls[-1]
 
-    def note_results(self, call: Call, result: Any, given: list[Tensor]) -> None:
+    def note_results(self, call: TapedCall, result: Any, given: list[Tensor]) -> None:
         for leaf in leaves(result):
             if not isinstance(leaf, Tensor):
                 call.results.append(self._add(leaf, Ref()))
@@ -199,8 +207,8 @@ class Tape:
         given: list[Tensor],
         result: Any,
         escapes: list[Escape],
-        where: Callable[[], tuple[Line, bool]],
-    ) -> Kind | None:
+        where: Callable[[], tuple[SourceLine, bool]],
+    ) -> CallKind | None:
         """Add a call that has run, unless it only asked about a tensor."""
         writes = result is None and function.__name__ in ("__setitem__", "__set__")
         if (
@@ -208,15 +216,15 @@ class Tape:
             or isinstance(result, Tensor)
             or any(isinstance(x, Tensor) for x in leaves(result))
         ):
-            kind = Kind.TENSORS
+            kind = CallKind.TENSORS
         elif function in _BACKWARDS:
-            kind = Kind.BACKWARD
+            kind = CallKind.BACKWARD
             with torch._C._DisableTorchDispatch():
                 self.loss = given[0].data if given and given[0].numel() == 1 else None
         elif escapes:
-            kind = Kind.PYTHON
+            kind = CallKind.PYTHON
         elif function in SIZE_READS:
-            kind = Kind.SIZE
+            kind = CallKind.SIZE
         else:
             return None
         if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
@@ -225,33 +233,33 @@ class Tape:
             function, args = copy.deepcopy, args[:1]
         self.has_operators |= isinstance(function, torch._ops.OpOverload) and bool(numbers_in(args))
         call = self.call(kind, function, args, _without_defaults(function, kwargs), *where())
-        if kind is Kind.SIZE:
+        if kind is CallKind.SIZE:
             call.sizes = result
-        elif kind is Kind.PYTHON:
+        elif kind is CallKind.PYTHON:
             call.escapes = escapes
         call.written = memory_of(call.arguments[0][0]) if writes else None
         self.note_results(call, result, given)
         return kind
 
-    def _record_custom_function(self, where: Callable[[], tuple[Line, bool]]) -> None:
+    def _record_custom_function(self, where: Callable[[], tuple[SourceLine, bool]]) -> None:
         """Its ``apply`` is not a torch function, so the first call in its forward tells of it."""
         number = nodes.next_sequence_number() - 1
         if number not in self._functions and (running := running_function(frames())):
             function, args, kwargs = running
-            call = self.call(Kind.TENSORS, function.apply, args, kwargs, *where())
+            call = self.call(CallKind.TENSORS, function.apply, args, kwargs, *where())
             call.mode = call.mode._replace(records_graph=True)
             self._functions[number] = call
 
     def forget_backward(self) -> None:
-        self.calls = [call for call in self.calls if call.kind is not Kind.BACKWARD]
+        self.calls = [call for call in self.calls if call.kind is not CallKind.BACKWARD]
 
-    def leading_to(self, *kinds: Kind) -> list[Call]:
+    def leading_to(self, *kinds: CallKind) -> list[TapedCall]:
         """The calls of these kinds up to the last backward, and those that they depend on."""
         refs: set[Ref] = set()
         memory: set[object] = set()
-        found: list[Call] = []
+        found: list[TapedCall] = []
         for call in reversed(self.calls):
-            is_goal = call.kind in kinds and (bool(found) or call.kind is Kind.BACKWARD)
+            is_goal = call.kind in kinds and (bool(found) or call.kind is CallKind.BACKWARD)
             if is_goal or call.written in memory or not refs.isdisjoint(call.results):
                 found.append(call)
                 inputs = call.inputs()
@@ -274,7 +282,7 @@ def numbers_in(value: Any) -> list[Any]:
     return found
 
 
-def unrepeatable(call: Call, error: Exception) -> Unrepeatable:
+def unrepeatable(call: TapedCall, error: Exception) -> Unrepeatable:
     return Unrepeatable(
         f"The loop's line {quoted(call.line)} cannot be run again on fewer records, so eachgrad "
         "cannot check that a record's gradient is its own. Make the batch's tensors in collate_fn, "

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from eachgrad.privacy.checks import refusals
+from eachgrad.privacy import refusals
 from eachgrad.privacy.containers import leaves, tensors_in
-from eachgrad.privacy.flow.log import Batch, Escape, Log
+from eachgrad.privacy.flow.log import Batch, Escape, PassLog
 from eachgrad.privacy.flow.modes import FunctionMode, Handler, Modes
-from eachgrad.privacy.flow.places import Line, user_line
+from eachgrad.privacy.flow.places import SourceLine, user_line
 from eachgrad.privacy.flow.trail import Trail
 from eachgrad.privacy.loop import loss_scaling, own_counts
+from eachgrad.privacy.loop.batch_queue import BatchQueue, IssuedBatch
 from eachgrad.privacy.loop.copies import Copies
-from eachgrad.privacy.loop.tape import SIZE_READS, Kind
-from eachgrad.privacy.loop.tickets import Ticket, Tickets
+from eachgrad.privacy.loop.tape import SIZE_READS, CallKind
 
 _MOST_IDLE_CALLS = 256
 _QUESTIONS = {
@@ -26,7 +26,7 @@ _QUESTIONS = {
 }
 
 
-class Watch(Trail):
+class LoopWatch(Trail):
     """A trail that also tapes the loop's own calls, and puts its modes on only while it must.
 
     While a batch waits for its step, every operator is followed. From a step to the next batch,
@@ -36,10 +36,10 @@ class Watch(Trail):
 
     def __init__(self) -> None:
         super().__init__()
-        self.tickets = Tickets()
+        self.queue = BatchQueue()
         self.is_taping = True
         self.is_in_for = False  # If so, the loader's iterator will be closed when the loop ends.
-        self.reads: set[Line] = set()  # Where the loop has read earlier batches' values.
+        self.reads: set[SourceLine] = set()  # Where the loop has read earlier batches' values.
         self.copies = Copies()
         self._idle_calls = 0
         self._between_steps = Modes(FunctionMode(self._run_between_steps))
@@ -47,11 +47,11 @@ class Watch(Trail):
 
     def settle(self, stays_on: bool) -> None:
         """Put on the modes that the loop needs now, if something is sure to take them off."""
-        waiting = self.tickets.open[0] if self.tickets.open else None
+        waiting = self.queue.open[0] if self.queue.open else None
         self.switch_off()
         self.is_taping, self._idle_calls = True, 0
         self.batch, self.log = (
-            (waiting.followed.batch, waiting.followed.log) if waiting else (Batch(0), Log())
+            (waiting.followed.batch, waiting.followed.log) if waiting else (Batch(0), PassLog())
         )
         if stays_on:
             (self.modes if waiting else self._between_steps).switch(True)
@@ -70,12 +70,12 @@ class Watch(Trail):
         finally:
             self.is_taping = before
 
-    def ticket_of(self, values: list[Any]) -> Ticket | None:
+    def issued_batch_of(self, values: list[Any]) -> IssuedBatch | None:
         """The one whose tape has any of these values."""
-        return next((t for t in self.tickets.open if any(map(t.tape.ref, values))), None)
+        return next((t for t in self.queue.open if any(map(t.tape.ref, values))), None)
 
     def run_function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not (self.is_taping and self.tickets.open):
+        if not (self.is_taping and self.queue.open):
             return self._run(func, args, kwargs)
         if torch._C._are_functorch_transforms_active():  # Its operators are taped instead.
             return self._run(func, args, kwargs)
@@ -88,23 +88,23 @@ class Watch(Trail):
         if "c10d" in getattr(func, "namespace", ""):
             self._note_message(func.__name__, tensors_in(args))
             return func(*args, **kwargs)
-        if self.is_taping and self.tickets.open and func is not torch.ops.aten.lift_fresh.default:
+        if self.is_taping and self.queue.open and func is not torch.ops.aten.lift_fresh.default:
             return self._taped(super().run_operator, func, args, kwargs)
         return super().run_operator(func, args, kwargs)
 
     def _note_message(self, name: str, tensors: list[Tensor]) -> None:
         """Marks end at another rank, so what is sent before backward may come back in the loss."""
         sent = {entry.batch for entry in map(self.entry, tensors) if entry is not None}
-        for ticket in self.tickets.open:
-            is_early = not any(call.kind is Kind.BACKWARD for call in ticket.tape.calls)
-            if is_early and ticket.followed.batch in sent:
-                ticket.followed.notes.refusal = refusals.sent_to_other_ranks(self.here(name))
+        for issued in self.queue.open:
+            is_early = not any(call.kind is CallKind.BACKWARD for call in issued.tape.calls)
+            if is_early and issued.followed.batch in sent:
+                issued.followed.notes.refusal = refusals.sent_to_other_ranks(self.here(name))
 
     def _taped(self, run: Handler, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         values = leaves((args, kwargs))
-        ticket = (len(self.tickets.open) > 1 and self.ticket_of(values)) or self.tickets.open[0]
-        log = ticket.followed.log
-        before, (self.batch, self.log) = (self.batch, self.log), (ticket.followed.batch, log)
+        issued = (len(self.queue.open) > 1 and self.issued_batch_of(values)) or self.queue.open[0]
+        log = issued.followed.log
+        before, (self.batch, self.log) = (self.batch, self.log), (issued.followed.batch, log)
         count, self.is_taping = len(log.escapes), False
         try:
             result = run(func, args, kwargs)
@@ -114,25 +114,27 @@ class Watch(Trail):
         with torch._C.DisableTorchFunction():
             entries = filter(None, map(self.entry, given))
             is_idle = all(entry.is_guess for entry in entries)
-            kind = ticket.tape.record(
+            kind = issued.tape.record(
                 func, args, kwargs, given, result, log.escapes[count:], user_line
             )
-        if kind is Kind.TENSORS and func in (Tensor.mul, Tensor.__mul__):
-            ticket.tape.calls[-1].scaler = loss_scaling.calling_scaler()
-        if kind is Kind.PYTHON:  # The tape answers for these, since they cannot be run again.
+        if kind is CallKind.TENSORS and func in (Tensor.mul, Tensor.__mul__):
+            issued.tape.calls[-1].scaler = loss_scaling.calling_scaler()
+        if kind is CallKind.PYTHON:  # The tape answers for these, since they cannot be run again.
             del log.escapes[count:]
         self._idle_calls = self._idle_calls + 1 if is_idle else 0
         # Outside a for statement, nothing may ever say that the loop has ended.
-        is_looked_at = (kind is Kind.PYTHON or func is Tensor.__repr__) and not ticket.was_evaluated
-        may_be_over = (kind is Kind.BACKWARD or is_looked_at) and not self.is_in_for
+        is_looked_at = (
+            kind is CallKind.PYTHON or func is Tensor.__repr__
+        ) and not issued.was_evaluated
+        may_be_over = (kind is CallKind.BACKWARD or is_looked_at) and not self.is_in_for
         if may_be_over or self._idle_calls > _MOST_IDLE_CALLS:
-            ticket.tape.has_unseen_calls |= kind is not Kind.BACKWARD
+            issued.tape.has_unseen_calls |= kind is not CallKind.BACKWARD
             self.settle(stays_on=False)
         return result
 
     def on_freed(self, _: object) -> None:
         """Nothing is left to follow once a batch's last tensor is gone."""
-        live = (True for ticket in self.tickets.open for _ in ticket.tape.live_tensors())
+        live = (True for issued in self.queue.open for _ in issued.tape.live_tensors())
         if self.is_taping and not (self.is_in_for or any(live)):
             self.switch_off()
 
@@ -145,16 +147,16 @@ class Watch(Trail):
 
     def _sees_every_write(self) -> bool:
         """It does not outside a for statement, or once NumPy has been given a batch's memory."""
-        calls = (call for ticket in self.tickets.open for call in ticket.tape.calls)
-        is_shared = any(call.kind is Kind.PYTHON for call in calls)
-        return self.is_in_for and bool(self.tickets.open) and not is_shared
+        calls = (call for issued in self.queue.open for call in issued.tape.calls)
+        is_shared = any(call.kind is CallKind.PYTHON for call in calls)
+        return self.is_in_for and bool(self.queue.open) and not is_shared
 
     def _run_between_steps(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with torch._C.DisableTorchFunction():
             is_marked = any(self.entry(x) for x in leaves((args, kwargs)) if isinstance(x, Tensor))
         if not is_marked:
             return func(*args, **kwargs)
-        with self.following(Batch(0), Log()):
+        with self.following(Batch(0), PassLog()):
             result = func(*args, **kwargs)
             self.note_reads(self.log.escapes)
         return result
@@ -163,8 +165,8 @@ class Watch(Trail):
         self.reads.update(escape.place.line for escape in escapes)
 
     def _park(self) -> None:
-        for ticket in self.tickets.open:
-            for tensor in ticket.tape.live_tensors():
+        for issued in self.queue.open:
+            for tensor in issued.tape.live_tensors():
                 kind = type(tensor)
                 if not (isinstance(tensor, nn.Parameter) or kind in self._parked.values()):
                     if kind not in self._parked:
@@ -172,10 +174,10 @@ class Watch(Trail):
                         self._parked[kind] = type(kind.__name__, (kind,), members)
                     tensor.__class__ = self._parked[kind]
 
-    def wake(self, ticket: Ticket) -> None:
+    def wake(self, issued: IssuedBatch) -> None:
         """Follow a loop that has left its iterator, as ``next(iter(loader))`` does."""
         if not self.modes.are_on:
-            unpark(ticket.tape.live_tensors())
+            unpark(issued.tape.live_tensors())
             self.settle(stays_on=True)
 
     def _wake(self, kind: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -183,12 +185,12 @@ class Watch(Trail):
         if not self.modes.are_on and (func in _QUESTIONS or func in SIZE_READS):
             with torch._C.DisableTorchFunction():  # A look at a batch's shape starts nothing.
                 result = func(*args, **(kwargs or {}))
-                if self.is_taping and (ticket := self.ticket_of(values)) is not None:
-                    ticket.tape.record(func, args, kwargs or {}, [], result, [], user_line)
+                if self.is_taping and (issued := self.issued_batch_of(values)) is not None:
+                    issued.tape.record(func, args, kwargs or {}, [], result, [], user_line)
             return result
         unpark(values)
-        if self.is_taping and (ticket := self.ticket_of(values)) is not None:
-            self.wake(ticket)
+        if self.is_taping and (issued := self.issued_batch_of(values)) is not None:
+            self.wake(issued)
         return func(*args, **(kwargs or {}))
 
 

@@ -8,10 +8,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from eachgrad import arguments
 from eachgrad.errors import InvalidArgument
 from eachgrad.gradients import PerSampleGradients
 from eachgrad.gradients.api import clipping_weights
-from eachgrad.privacy import arguments
 
 _KINDS = ("flat", "per_layer", "automatic", "adaptive")
 _STABILITY = 0.01  # γ of automatic clipping (Bu, Wang, Zha and Karypis, 2023).

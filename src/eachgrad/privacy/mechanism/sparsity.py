@@ -6,8 +6,8 @@ from typing import Self
 
 from torch import Tensor
 
+from eachgrad import arguments
 from eachgrad.kernels.noise import random_masks
-from eachgrad.privacy import arguments
 from eachgrad.privacy.mechanism.keystream import Stream
 
 

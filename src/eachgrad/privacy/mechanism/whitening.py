@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from eachgrad import arguments
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy import arguments
 
 _LEAST_DAMPING = 1e-3  # With less, float32's rounding could be magnified past the bound.
 

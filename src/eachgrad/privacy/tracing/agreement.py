@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from eachgrad.privacy.tracing.calls import Line, Outline
+from eachgrad.privacy.tracing.calls import RecordedCall, TensorOutline
 
 # By the bytes of a pass's narrowest float. Gradients get more room than values: where a ReLU's
 # input rounds across zero, or a maximum to another place, they move by more than rounding.
@@ -14,19 +14,23 @@ _FOR_VALUES = {8: 1e-9, 4: 2e-3, 2: 5e-2}
 _FOR_GRADIENTS = {8: 1e-6, 4: 3e-2, 2: 1.5e-1}
 
 
-def values_agree(found: Sequence[Tensor], expected: Sequence[Tensor], lines: list[Line]) -> bool:
+def values_agree(
+    found: Sequence[Tensor], expected: Sequence[Tensor], lines: list[RecordedCall]
+) -> bool:
     return _difference(found, expected) <= _FOR_VALUES[_narrowest(lines)]
 
 
-def sums_agree(found: Sequence[Tensor], expected: Sequence[Tensor], lines: list[Line]) -> bool:
+def sums_agree(
+    found: Sequence[Tensor], expected: Sequence[Tensor], lines: list[RecordedCall]
+) -> bool:
     """Each has the losses first, then the sums, and the norms last."""
     parts = (_difference(found[part], expected[part]) for part in (slice(1, -1), slice(-1, None)))
     most = _FOR_GRADIENTS[_narrowest(lines)]
     return values_agree(found[:1], expected[:1], lines) and all(part <= most for part in parts)
 
 
-def _narrowest(lines: list[Line]) -> int:
-    dtypes = {x.dtype for line in lines for x in line.results if isinstance(x, Outline)}
+def _narrowest(lines: list[RecordedCall]) -> int:
+    dtypes = {x.dtype for line in lines for x in line.results if isinstance(x, TensorOutline)}
     return max(2, min((dtype.itemsize for dtype in dtypes if dtype.is_floating_point), default=8))
 
 

@@ -15,19 +15,19 @@ class Slot(NamedTuple):
     number: int
 
 
-class Real(NamedTuple):
+class FloatText(NamedTuple):
     """A float, as text, so that NaN equals itself, and 1.0 does not equal 1."""
 
     text: str
 
 
-class Same(NamedTuple):
+class SameArgument(NamedTuple):
     """A result that is the call's own argument, by its place among the tensors."""
 
     place: int
 
 
-class Outline(NamedTuple):
+class TensorOutline(NamedTuple):
     """A tensor without its values."""
 
     shape: tuple[int, ...]
@@ -36,7 +36,7 @@ class Outline(NamedTuple):
     device: torch.device
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Outline":
+    def of(cls, tensor: Tensor) -> "TensorOutline":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
     def empty(self) -> Tensor:
@@ -47,7 +47,7 @@ INPUT = "input"  # In place of an operator: a tensor comes in. The argument is i
 END = "end"  # A stretch of calls ends. The arguments say all else that its results depend on.
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     func: Any
     args: tuple[Hashable, ...]
     kwargs: tuple[tuple[str, Hashable], ...] = ()
@@ -55,15 +55,15 @@ class Call(NamedTuple):
     def slots(self) -> Iterator[int]:
         return _slots_in((self.args, self.kwargs))
 
-    def with_values(self, change: Callable[[Any], Any]) -> "Call":
+    def with_values(self, change: Callable[[Any], Any]) -> "OperatorCall":
         """With ``change`` applied to each slot and number."""
-        return Call(self.func, *_changed((self.args, self.kwargs), change))
+        return OperatorCall(self.func, *_changed((self.args, self.kwargs), change))
 
     def arguments(self, values: dict[int, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def thawed(value: Any) -> Any:
             if isinstance(value, Slot):
                 return values[value.number]
-            return float(value.text) if isinstance(value, Real) else value
+            return float(value.text) if isinstance(value, FloatText) else value
 
         _, args, kwargs = self.with_values(thawed)
         return args, dict(kwargs)
@@ -81,10 +81,10 @@ def _changed(value: Any, change: Callable[[Any], Any]) -> Any:
     return tuple(_changed(x, change) for x in value) if type(value) is tuple else change(value)
 
 
-class Line(NamedTuple):
-    """A call, and what it gave. Each ``Outline`` among its results takes the next slot."""
+class RecordedCall(NamedTuple):
+    """A call, and what it gave. Each ``TensorOutline`` among its results takes the next slot."""
 
-    call: Call
+    call: OperatorCall
     first_slot: int
     results: tuple[Any, ...] = ()
     sequence: type | None = None  # Of the results, unless there is just one.
@@ -95,11 +95,11 @@ class Line(NamedTuple):
 
     def new_slots(self) -> Iterator[tuple[int, int]]:
         """Each one's number, and its place among the results."""
-        places = (n for n, result in enumerate(self.results) if isinstance(result, Outline))
+        places = (n for n, result in enumerate(self.results) if isinstance(result, TensorOutline))
         return enumerate(places, self.first_slot)
 
 
-def run(lines: Sequence[Line], values: dict[int, Tensor]) -> None:
+def run(lines: Sequence[RecordedCall], values: dict[int, Tensor]) -> None:
     """Add the results of these lines to ``values``."""
     for line in lines:
         args, kwargs = line.call.arguments(values)
@@ -108,7 +108,7 @@ def run(lines: Sequence[Line], values: dict[int, Tensor]) -> None:
             values[slot] = result if line.sequence is None else result[place]
 
 
-def outlines(lines: Sequence[Line]) -> dict[int, Outline]:
+def outlines(lines: Sequence[RecordedCall]) -> dict[int, TensorOutline]:
     found: dict[int, Any] = {}
     for line in lines:
         found.update({slot: line.results[place] for slot, place in line.new_slots()})
@@ -117,7 +117,9 @@ def outlines(lines: Sequence[Line]) -> dict[int, Outline]:
     return found
 
 
-def needed(lines: Sequence[Line], wanted: Sequence[int]) -> tuple[list[Line], list[int]]:
+def needed(
+    lines: Sequence[RecordedCall], wanted: Sequence[int]
+) -> tuple[list[RecordedCall], list[int]]:
     """The lines behind the wanted slots, and the slots that they need from elsewhere."""
     kept, missing = [], set(wanted)
     for line in reversed(lines):

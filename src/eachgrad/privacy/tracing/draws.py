@@ -28,7 +28,7 @@ def draws_numbers(operator: Operator, args: Any, kwargs: dict[str, Any]) -> bool
     return bool(given.get("dropout_p", given.get("dropout", 1)))
 
 
-class Draws:
+class TracedDraws:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._generators: list[torch.Generator] = []  # None, until a draw is recorded.

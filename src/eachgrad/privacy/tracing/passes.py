@@ -20,8 +20,8 @@ from eachgrad.privacy.flow.modes import FunctionMode, Modes, OperatorMode, eager
 from eachgrad.privacy.flow.runner import AT_ONCE, Runner
 from eachgrad.privacy.flow.trail import READS_MEMORY, Trail
 from eachgrad.privacy.tracing import agreement, limits
-from eachgrad.privacy.tracing.calls import END, Call, Line
-from eachgrad.privacy.tracing.programs import Program, Programs, Stretch
+from eachgrad.privacy.tracing.calls import END, OperatorCall, RecordedCall
+from eachgrad.privacy.tracing.programs import CompiledProgram, CompiledPrograms, Stretch
 from eachgrad.privacy.tracing.recording import Recording, Untraceable, as_recorded, unseen
 from eachgrad.privacy.tracing.runner import TracingRunner
 from eachgrad.privacy.tracing.slots import on
@@ -48,7 +48,7 @@ class TracedPass:
         self._recording = Recording(tracer.known, is_by_image)
         self.runner = TracingRunner(self._recording)
         self._tracer, self._trail, self._draws = tracer, trail, self.runner.draws
-        self._programs: list[Program | None] = []  # One for each stretch that has ended.
+        self._programs: list[CompiledProgram | None] = []  # One for each stretch that has ended.
         self._forward_lines = self._forward_slots = 0
         self._versions: list[tuple[Tensor, int]] = []
         self._eager_results: Results | None = None
@@ -160,9 +160,11 @@ class TracedPass:
             recording.give_up(str(error))
 
     def _end(self, *facts: Hashable) -> None:
-        recording, call = self._recording, Call(END, (*facts, tuned_enabled()))
+        recording, call = self._recording, OperatorCall(END, (*facts, tuned_enabled()))
         if recording.reason is None:
-            recording.lines.append(recording.advance(call) or Line(call, recording.slots.count))
+            recording.lines.append(
+                recording.advance(call) or RecordedCall(call, recording.slots.count)
+            )
             self._forward_lines, self._forward_slots = len(recording.lines), recording.slots.count
 
     def _run_if_known(self) -> list[Tensor] | None:
@@ -178,7 +180,7 @@ class TracedPass:
         self.abandon()
         return None
 
-    def _run(self, program: Program) -> list[Tensor]:
+    def _run(self, program: CompiledProgram) -> list[Tensor]:
         plainly = torch._C.DisableTorchFunctionSubclass
         with self._trail.modes.switched(False), plainly(), as_recorded():
             return program.run(self._recording.values)
@@ -218,12 +220,12 @@ class TracedPass:
 
     def _proved(
         self,
-        programs: Programs,
+        programs: CompiledPrograms,
         wanted: list[int],
         expected: Results,
-        agree: Callable[[Results, Results, list[Line]], bool],
+        agree: Callable[[Results, Results, list[RecordedCall]], bool],
         replays: bool = False,
-    ) -> Program | None:
+    ) -> CompiledProgram | None:
         """Compiled code for this stretch, if it is due, and gives what the eager calls gave."""
         lines = self._recording.lines
         stretch = Stretch(self._recording.pending(), wanted, lines)

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 
 from eachgrad.kernels.devices import is_host
 from eachgrad.privacy.tracing import calls, tuning
-from eachgrad.privacy.tracing.calls import Call, Line, Outline
+from eachgrad.privacy.tracing.calls import OperatorCall, RecordedCall, TensorOutline
 
 aten = torch.ops.aten
 
@@ -45,7 +45,9 @@ class Size(NamedTuple):
 class Stretch:
     """The calls that lead to some slots, parted into their form and their integers."""
 
-    def __init__(self, lines: Sequence[Line], wanted: list[int], whole: Sequence[Line]) -> None:
+    def __init__(
+        self, lines: Sequence[RecordedCall], wanted: list[int], whole: Sequence[RecordedCall]
+    ) -> None:
         """``whole`` is the pass so far, which says what each slot holds."""
         outlines = calls.outlines(whole)
         self.lines, self.inputs = calls.needed(lines, wanted)
@@ -63,11 +65,11 @@ class Stretch:
         return Size(len(self.numbers) - 1)
 
 
-def _tuned(line: Line, outlines: dict[int, Outline]) -> Call:
+def _tuned(line: RecordedCall, outlines: dict[int, TensorOutline]) -> OperatorCall:
     if not line.is_tunable:
         return line.call
     weight: Any = line.call.args[1]
-    return Call(
+    return OperatorCall(
         _TUNED, (*line.call.args[:3], *tuning.settings(line, outlines[weight.number].shape))
     )
 
@@ -164,7 +166,7 @@ class Variant:
         return fx.GraphModule(nn.Module(), graph)
 
 
-class Program(NamedTuple):
+class CompiledProgram(NamedTuple):
     """A variant at one size."""
 
     variant: Variant
@@ -179,13 +181,13 @@ class Program(NamedTuple):
 class _Family:
     """The stretches of one form."""
 
-    calls: list[Call]
+    calls: list[OperatorCall]
     seen: list[list[int]] = field(default_factory=list)
     unserved: int = 0
     variants: list[Variant] = field(default_factory=list)
 
 
-class Programs:
+class CompiledPrograms:
     """A form is compiled when it comes for the second time, which shows the sizes that vary.
 
     Later compilations wait for ever more passes that need them.
@@ -194,10 +196,10 @@ class Programs:
     def __init__(self) -> None:
         self.compilations = 0
         self.misses = 0  # Stretches in a row that no code served.
-        self._difference: Line | None = None  # Where the last of them left the one before.
+        self._difference: RecordedCall | None = None  # Where the last of them left the one before.
         self._families: dict[Hashable, _Family] = {}
 
-    def serving(self, stretch: Stretch, replays: bool) -> Program | None:
+    def serving(self, stretch: Stretch, replays: bool) -> CompiledProgram | None:
         family, numbers = self._family(stretch), stretch.numbers
         variant = next((v for v in family.variants if v.serves(numbers)), None)
         if variant is None:
@@ -215,7 +217,7 @@ class Programs:
             family.variants.append(variant)
             family.unserved, self.compilations = 0, self.compilations + 1
         self.misses = 0
-        return Program(variant, stretch.inputs, variant.sizes(numbers))
+        return CompiledProgram(variant, stretch.inputs, variant.sizes(numbers))
 
     def why_not(self) -> str:
         place = self._difference and self._difference.place

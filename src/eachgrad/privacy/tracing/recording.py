@@ -12,8 +12,17 @@ from eachgrad.privacy.flow.operation import Operator, operator_of, tensors_among
 from eachgrad.privacy.flow.places import Place
 from eachgrad.privacy.flow.shadows import fills_its_storage
 from eachgrad.privacy.tracing import calls, tuning
-from eachgrad.privacy.tracing.calls import END, INPUT, Call, Line, Outline, Real, Same, Slot
-from eachgrad.privacy.tracing.programs import Program
+from eachgrad.privacy.tracing.calls import (
+    END,
+    INPUT,
+    FloatText,
+    OperatorCall,
+    RecordedCall,
+    SameArgument,
+    Slot,
+    TensorOutline,
+)
+from eachgrad.privacy.tracing.programs import CompiledProgram
 from eachgrad.privacy.tracing.slots import Slots, hollow, on, viewable
 
 aten = torch.ops.aten
@@ -26,12 +35,12 @@ class Untraceable(Exception):
 
 
 @dataclass
-class Known:
+class KnownCall:
     """A line of the passes that have been compiled, and each line that has followed it."""
 
-    line: Line | None = None
-    after: dict[Call, "Known"] = field(default_factory=dict)
-    program: Program | None = None  # Where a stretch ends.
+    line: RecordedCall | None = None
+    after: dict[OperatorCall, "KnownCall"] = field(default_factory=dict)
+    program: CompiledProgram | None = None  # Where a stretch ends.
 
 
 @contextmanager
@@ -55,10 +64,10 @@ class Recording:
     ``is_by_image`` tells whether each slice of a tensor's first dimension is of one record.
     """
 
-    def __init__(self, known: Known, is_by_image: Callable[[Tensor], bool]) -> None:
-        self.known: Known | None = known
+    def __init__(self, known: KnownCall, is_by_image: Callable[[Tensor], bool]) -> None:
+        self.known: KnownCall | None = known
         self.reason: str | None = None  # Once there is one, nothing more is recorded.
-        self.lines: list[Line] = []
+        self.lines: list[RecordedCall] = []
         self.slots = Slots()
         self.values: dict[int, Tensor] = {}  # The inputs, and what earlier stretches have left.
         self.start = 0  # The first line of this stretch.
@@ -82,11 +91,11 @@ class Recording:
             for root, (storage, outline) in alive.items():
                 on(storage, outline, values.pop(root))
 
-    def unfilled(self) -> dict[int, tuple[Any, Outline]]:
+    def unfilled(self) -> dict[int, tuple[Any, TensorOutline]]:
         """The storages of this stretch that something still holds."""
         return {root: x for root, x in self.slots.alive().items() if root not in self.values}
 
-    def pending(self) -> list[Line]:
+    def pending(self) -> list[RecordedCall]:
         """The lines of this stretch, after the views that earlier ones took."""
         views = [line for line in self.lines[: self.start] if line.is_view]
         return views + [x for x in self.lines[self.start :] if x.call.func not in (INPUT, END)]
@@ -103,7 +112,7 @@ class Recording:
         if reshapes and not self.slots.is_computed(args[0]):
             raise Untraceable("a tensor changes after the model has read it")
         recorded = _as_view(operator) if reshapes else func
-        call = Call(recorded, self._frozen(args), self._frozen(kwargs.items()))
+        call = OperatorCall(recorded, self._frozen(args), self._frozen(kwargs.items()))
         line = self.advance(call)
         if line is None:
             result = func(*args, **kwargs)
@@ -120,22 +129,22 @@ class Recording:
         return result
 
     def _line(
-        self, operator: Operator, call: Call, args: Any, tensors: list[Tensor], result: Any
-    ) -> Line:
+        self, operator: Operator, call: OperatorCall, args: Any, tensors: list[Tensor], result: Any
+    ) -> RecordedCall:
         sequence = type(result) if isinstance(result, tuple | list) else None
         results: list[Any] = []
         for value in [result] if sequence is None else result:
             same = [n for n, tensor in enumerate(tensors) if tensor is value]
             if same or not isinstance(value, Tensor):
-                results.append(Same(same[0]) if same else value)
+                results.append(SameArgument(same[0]) if same else value)
                 continue
             is_fresh = self.slots.memory(value) is None and not value.storage_offset()
             if not (operator.is_view or is_fresh) or value.layout is not torch.strided:
                 self.give_up("an operator's result is sparse, or shares memory", operator.name)
-                return Line(call, self.slots.count)
-            results.append(Outline.of(value))
+                return RecordedCall(call, self.slots.count)
+            results.append(TensorOutline.of(value))
         has_float = any(type(x) is float for x in args) and not self.is_backward
-        return Line(
+        return RecordedCall(
             call,
             self.slots.count,
             tuple(results),
@@ -152,17 +161,21 @@ class Recording:
         is_own = fills_its_storage(base) and base.is_contiguous() and not base.requires_grad
         if self.slots.memory(base) is not None or not (is_own and base.numel()):
             raise Untraceable("the model writes to a tensor that it was given")
-        self._adopt(Call(aten.clone.default, (Slot(self.slot(base.clone())),)), base, False)
+        self._adopt(OperatorCall(aten.clone.default, (Slot(self.slot(base.clone())),)), base, False)
         if base is not tensor:
             view = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
-            self._adopt(Call(aten.as_strided.default, (Slot(self.slot(base)), *view)), tensor, True)
+            self._adopt(
+                OperatorCall(aten.as_strided.default, (Slot(self.slot(base)), *view)), tensor, True
+            )
 
-    def _adopt(self, call: Call, result: Tensor, is_view: bool) -> None:
+    def _adopt(self, call: OperatorCall, result: Tensor, is_view: bool) -> None:
         self.advance(call)
-        self.lines.append(Line(call, self.slots.count, (Outline.of(result),), None, is_view))
+        self.lines.append(
+            RecordedCall(call, self.slots.count, (TensorOutline.of(result),), None, is_view)
+        )
         self.slots.add(result, True)
 
-    def advance(self, call: Call) -> Line | None:
+    def advance(self, call: OperatorCall) -> RecordedCall | None:
         """The known line with this call. If there is none, what was put off is run."""
         known = None if self.known is None else self.known.after.get(call)
         if known is None:
@@ -177,8 +190,8 @@ class Recording:
             return slot
         if self.is_backward or self.slots.is_computed(tensor):
             raise Untraceable("a tensor comes from outside the operators that were seen")
-        call = Call(INPUT, (Outline.of(tensor), isinstance(tensor, nn.Parameter)))
-        self.lines.append(self.advance(call) or Line(call, self.slots.count))
+        call = OperatorCall(INPUT, (TensorOutline.of(tensor), isinstance(tensor, nn.Parameter)))
+        self.lines.append(self.advance(call) or RecordedCall(call, self.slots.count))
         slot = self.slots.add(tensor, False)
         self.values[slot] = tensor
         return slot
@@ -193,7 +206,7 @@ class Recording:
             elif isinstance(value, list | tuple):
                 found.append(self._frozen(value))
             elif isinstance(value, float):
-                found.append(Real(repr(float(value))))
+                found.append(FloatText(repr(float(value))))
             else:
                 raise Untraceable(f"an operator is given a {type(value).__name__}")
         return tuple(found)
@@ -207,6 +220,6 @@ def _as_view(operator: Operator) -> Any:
 
 
 def _stand_in(result: Any, tensors: list[Tensor]) -> Any:
-    if isinstance(result, Outline):
+    if isinstance(result, TensorOutline):
         return hollow(result)
-    return tensors[result.place] if isinstance(result, Same) else result
+    return tensors[result.place] if isinstance(result, SameArgument) else result

@@ -17,7 +17,7 @@ from eachgrad.privacy.flow.operation import Operator, operator_of, tensors_among
 from eachgrad.privacy.flow.runner import Runner
 from eachgrad.privacy.flow.shadows import is_followable
 from eachgrad.privacy.tracing import limits
-from eachgrad.privacy.tracing.draws import Draws, draws_numbers
+from eachgrad.privacy.tracing.draws import TracedDraws, draws_numbers
 from eachgrad.privacy.tracing.recording import Recording, Untraceable
 from eachgrad.privacy.tracing.slots import Slots
 
@@ -31,7 +31,7 @@ _BY_AN_INDEX = "the records' rows are told apart by the values of an index"
 
 class TracingRunner(Runner):
     def __init__(self, recording: Recording) -> None:
-        self.recording, self.draws = recording, Draws(recording)
+        self.recording, self.draws = recording, TracedDraws(recording)
         self.assumed: list[int] = []  # Slots that the backward pass has read, and found true.
         self._remade = Slots()  # Tensors that a checkpoint's second run will make for itself.
         self._constants = Slots()  # Numbers that autograd saved. The forward calls hold them too.

@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import Tensor
 
-from eachgrad.privacy.tracing.calls import Outline
+from eachgrad.privacy.tracing.calls import TensorOutline
 
 
 @dataclass
-class Memory:
+class SlotStorage:
     """One storage. ``root`` is the slot that first had it."""
 
     root: int
-    outline: Outline
+    outline: TensorOutline
     is_computed: bool  # By the recorded calls. Otherwise it came in.
     views: dict[object, int] = field(default_factory=dict)
 
@@ -27,9 +27,9 @@ class Slots:
     def __init__(self) -> None:
         self.count = 0
         self._by_id: dict[int, tuple[weakref.ref[Tensor], int]] = {}
-        self._memories: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
+        self._memories: weakref.WeakKeyDictionary[Any, SlotStorage] = weakref.WeakKeyDictionary()
 
-    def memory(self, tensor: Tensor) -> Memory | None:
+    def memory(self, tensor: Tensor) -> SlotStorage | None:
         try:
             return self._memories.get(tensor.untyped_storage())
         except RuntimeError:  # It is sparse, or a wrapper.
@@ -51,12 +51,14 @@ class Slots:
         self.count += 1
         memory = self._memories.get(storage)
         if memory is None:
-            memory = self._memories[storage] = Memory(slot, Outline.of(tensor), is_computed)
+            memory = self._memories[storage] = SlotStorage(
+                slot, TensorOutline.of(tensor), is_computed
+            )
         memory.views.setdefault(_view_of(tensor), slot)
         self._by_id[id(tensor)] = weakref.ref(tensor), slot
         return slot
 
-    def alive(self) -> dict[int, tuple[Any, Outline]]:
+    def alive(self) -> dict[int, tuple[Any, TensorOutline]]:
         """The computed storages that something still holds, by their roots."""
         found = list(self._memories.items())
         return {m.root: (storage, m.outline) for storage, m in found if m.is_computed}
@@ -66,7 +68,7 @@ def _view_of(tensor: Tensor) -> object:
     return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def hollow(outline: Outline) -> Tensor:
+def hollow(outline: TensorOutline) -> Tensor:
     """A tensor without memory, which ``on`` can give it later."""
     tensor = outline.empty()
     storage: Any = tensor.untyped_storage()
@@ -89,7 +91,7 @@ def viewable(tensor: Tensor) -> Iterator[None]:
             storage.resize_(0)
 
 
-def on(storage: Any, outline: Outline, like: Tensor | None = None) -> Tensor:
+def on(storage: Any, outline: TensorOutline, like: Tensor | None = None) -> Tensor:
     """A tensor of its own over a storage, which gets its memory if it is hollow."""
     blank = outline._replace(shape=(0,), strides=(1,)).empty()
     tensor = blank.set_(storage, 0, outline.shape, outline.strides)

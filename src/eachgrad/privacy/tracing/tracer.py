@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from eachgrad.privacy.team import Team
-from eachgrad.privacy.tracing.calls import END, Line
-from eachgrad.privacy.tracing.programs import Program, Programs
-from eachgrad.privacy.tracing.recording import Known
+from eachgrad.privacy.processes import Processes
+from eachgrad.privacy.tracing.calls import END, RecordedCall
+from eachgrad.privacy.tracing.programs import CompiledProgram, CompiledPrograms
+from eachgrad.privacy.tracing.recording import KnownCall
 
 _LOG = logging.getLogger("eachgrad")
 _MOST_KNOWN_LINES = 200_000
@@ -26,20 +26,20 @@ def is_compiled(model: nn.Module) -> bool:
 
 
 class Tracer:
-    def __init__(self, team: Team) -> None:
+    def __init__(self, processes: Processes) -> None:
         self.is_asked_for = False
         self.compiled_passes = 0
-        self.known = Known()
-        self.programs, self.output_programs = Programs(), Programs()
+        self.known = KnownCall()
+        self.programs, self.output_programs = CompiledPrograms(), CompiledPrograms()
         self._known_lines = 0
         self._reasons: Counter[str] = Counter()
-        self._team, self._has_failed = team, False
+        self._processes, self._has_failed = processes, False
 
     def is_on(self) -> bool:
-        team = self._team
-        if self._has_failed or not (self.is_asked_for or is_compiled(team.model)):
+        processes = self._processes
+        if self._has_failed or not (self.is_asked_for or is_compiled(processes.model)):
             return False
-        if team.shards_gradients or team.shares_batches:
+        if processes.shards_gradients or processes.shares_batches:
             self.fail("the model is sharded over several ranks")
         return not self._has_failed
 
@@ -58,17 +58,17 @@ class Tracer:
             cause = getattr(error, "inner_exception", error)
             first_line = str(cause).strip().partition("\n")[0]
             reason += f" ({type(cause).__name__}: {first_line})"
-        self._has_failed, self.known = True, Known()
+        self._has_failed, self.known = True, KnownCall()
         _LOG.warning("eachgrad: the private step runs eagerly from now on, because %s.", reason)
 
-    def learn(self, lines: Sequence[Line], programs: Sequence[Program]) -> None:
+    def learn(self, lines: Sequence[RecordedCall], programs: Sequence[CompiledProgram]) -> None:
         """From now on, a pass with these lines is put off. Each stretch has its program."""
         if self._known_lines > _MOST_KNOWN_LINES:
-            self.known, self._known_lines = Known(), 0
+            self.known, self._known_lines = KnownCall(), 0
         known, ends = self.known, iter(programs)
         for line in lines:
             if line.call not in known.after:
-                known.after[line.call] = Known(line)
+                known.after[line.call] = KnownCall(line)
                 self._known_lines += 1
             known = known.after[line.call]
             known.program = next(ends) if line.call.func == END else None

@@ -8,7 +8,7 @@ from torch import fx
 from eachgrad.kernels import convolution
 from eachgrad.kernels.convolution import Geometry
 from eachgrad.kernels.operators import packed
-from eachgrad.privacy.tracing.calls import Line
+from eachgrad.privacy.tracing.calls import RecordedCall
 
 aten = torch.ops.aten
 
@@ -22,7 +22,7 @@ def suits(func: Any, args: Any, result: Any) -> bool:
     return is_packed and convolution.may_tune_outputs(x, weight, result, geometry)
 
 
-def settings(line: Line, weight_shape: tuple[int, ...]) -> tuple[tuple[int, ...], bool]:
+def settings(line: RecordedCall, weight_shape: tuple[int, ...]) -> tuple[tuple[int, ...], bool]:
     """The tuned operator's last arguments."""
     given: Any = line.call.args
     geometry = Geometry.of(weight_shape, given[3], given[4], given[5], given[8])

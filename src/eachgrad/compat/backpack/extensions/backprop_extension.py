@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from eachgrad.compat.backpack._backward import Backward
-from eachgrad.compat.backpack._recording import Call
+from eachgrad.compat.backpack._recording import ModuleCall
 from eachgrad.compat.backpack.extensions.module_extension import ModuleExtension
 from eachgrad.errors import InvalidArgument
 
@@ -18,7 +18,7 @@ FAIL_ERROR, FAIL_WARN, FAIL_SILENT = "ERROR", "WARNING", "SILENT"
 
 Values: TypeAlias = dict[str, Callable[[], Any]]
 """By parameter. A value is asked for when its module's turn comes, so a hook can free each."""
-Arriving: TypeAlias = Callable[[Call], Any]
+Arriving: TypeAlias = Callable[[ModuleCall], Any]
 """What BackPACK would have carried down to a call's output."""
 
 
@@ -86,20 +86,20 @@ class BackpropExtension(ABC):
                 values |= ready({name: self._ask(backward, call, method, arriving(call))})
         return values
 
-    def _custom_calls(self, backward: Backward) -> list[Call]:
+    def _custom_calls(self, backward: Backward) -> list[ModuleCall]:
         return [call for call in backward.calls if type(call.module) in self._module_extensions]
 
-    def _backpropagate(self, backward: Backward, call: Call, quantity: Any) -> Any:
+    def _backpropagate(self, backward: Backward, call: ModuleCall, quantity: Any) -> Any:
         return self._ask(backward, call, "backpropagate", quantity)
 
-    def _ask(self, backward: Backward, call: Call, method: str, quantity: Any) -> Any:
+    def _ask(self, backward: Backward, call: ModuleCall, method: str, quantity: Any) -> Any:
         rule, grads = self._module_extensions[type(call.module)], self._grads(backward, call)
         call.expose()
         rule.check_hyperparameters_module_extension(self, call.module, *grads)
         with torch.set_grad_enabled(backward.create_graph):
             return getattr(rule, method)(self, call.module, *grads, quantity)
 
-    def _grads(self, backward: Backward, call: Call) -> list[tuple[Tensor | None, ...]]:
+    def _grads(self, backward: Backward, call: ModuleCall) -> list[tuple[Tensor | None, ...]]:
         """``g_inp`` and ``g_out``, from one pass for all the users' modules."""
         if self not in backward.cache:
             keys = [key for c in self._custom_calls(backward) for key in c.inputs + c.outputs]

@@ -3,13 +3,17 @@
 import torch
 from torch import Tensor
 
-from eachgrad.compat.backpack.hessianfree.lop import L_op, Tensors, as_tuple
+from eachgrad.compat.backpack.hessianfree.lop import L_op, OneOrMore, as_tuple
 
 __all__ = ["hessian_vector_product"]
 
 
 def hessian_vector_product(
-    f: Tensor, params: Tensors, v: Tensors, grad_params: Tensors | None = None, detach: bool = True
+    f: Tensor,
+    params: OneOrMore,
+    v: OneOrMore,
+    grad_params: OneOrMore | None = None,
+    detach: bool = True,
 ) -> tuple[Tensor, ...]:
     """Return ``H v`` for the scalar ``f``. ``grad_params`` may give its gradient, with a graph."""
     params = as_tuple(params)

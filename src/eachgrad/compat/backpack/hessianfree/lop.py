@@ -6,28 +6,33 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from eachgrad.curvature.twice import mending
+from eachgrad.curvature.double_backward import mending
 from eachgrad.graph import nodes
 from eachgrad.graph.walk import Graph
 
 __all__ = ["L_op", "transposed_jacobian_vector_product"]
 
-Tensors: TypeAlias = Tensor | Iterable[Tensor]
+OneOrMore: TypeAlias = Tensor | Iterable[Tensor]
 
 
-def as_tuple(tensors: Tensors) -> tuple[Tensor, ...]:
+def as_tuple(tensors: OneOrMore) -> tuple[Tensor, ...]:
     return (tensors,) if isinstance(tensors, Tensor) else tuple(tensors)
 
 
 def L_op(
-    ys: Tensors, xs: Tensors, ws: Tensors, retain_graph: bool = True, detach: bool = True
+    ys: OneOrMore, xs: OneOrMore, ws: OneOrMore, retain_graph: bool = True, detach: bool = True
 ) -> tuple[Tensor, ...]:
     """Return ``Jᵀ ws`` for the Jacobian of ``ys`` by ``xs``: one tensor for each of ``xs``."""
     return _product(ys, xs, ws, retain_graph, detach)
 
 
 def _product(
-    ys: Tensors, xs: Tensors, ws: Tensors, retain_graph: bool, detach: bool, linear: bool = False
+    ys: OneOrMore,
+    xs: OneOrMore,
+    ws: OneOrMore,
+    retain_graph: bool,
+    detach: bool,
+    linear: bool = False,
 ) -> tuple[Tensor, ...]:
     """With ``linear``, the result will be differentiated by ``ws`` alone."""
     xs = as_tuple(xs)
@@ -43,6 +48,6 @@ def _product(
 
 
 def transposed_jacobian_vector_product(
-    f: Tensors, x: Tensors, v: Tensors, retain_graph: bool = True, detach: bool = True
+    f: OneOrMore, x: OneOrMore, v: OneOrMore, retain_graph: bool = True, detach: bool = True
 ) -> tuple[Tensor, ...]:
     return L_op(f, x, v, retain_graph, detach)

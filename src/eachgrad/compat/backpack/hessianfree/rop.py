@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from eachgrad.compat.backpack.hessianfree.lop import L_op, Tensors, _product, as_tuple
+from eachgrad.compat.backpack.hessianfree.lop import L_op, OneOrMore, _product, as_tuple
 
 __all__ = ["R_op", "jacobian_vector_product"]
 
 
 def R_op(
-    ys: Tensors, xs: Tensors, vs: Tensors, retain_graph: bool = True, detach: bool = True
+    ys: OneOrMore, xs: OneOrMore, vs: OneOrMore, retain_graph: bool = True, detach: bool = True
 ) -> tuple[Tensor, ...]:
     """Return ``J vs`` for the Jacobian of ``ys`` by ``xs``: one tensor for each of ``ys``."""
     outputs = as_tuple(ys)
@@ -19,6 +19,6 @@ def R_op(
 
 
 def jacobian_vector_product(
-    f: Tensors, x: Tensors, v: Tensors, retain_graph: bool = True, detach: bool = True
+    f: OneOrMore, x: OneOrMore, v: OneOrMore, retain_graph: bool = True, detach: bool = True
 ) -> tuple[Tensor, ...]:
     return R_op(f, x, v, retain_graph, detach)

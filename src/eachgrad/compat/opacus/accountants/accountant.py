@@ -6,11 +6,11 @@ from typing import Any
 
 from eachgrad.errors import InvalidArgument
 from eachgrad.privacy.accounting import Phase, calibrate, composed_epsilon, renyi_epsilon
-from eachgrad.privacy.ledger import Ledger, checked_phase
+from eachgrad.privacy.accounting.ledger import Ledger, checked_phase
 
 __all__ = ["IAccountant"]
 
-History = list[tuple[float, float, int]]
+StepHistory = list[tuple[float, float, int]]
 Orders = Iterable[float] | None
 
 
@@ -21,8 +21,8 @@ class IAccountant:
 
     def __init__(self) -> None:
         self._ledger, self._has_engine = Ledger(), False
-        self._shown: History = []  # The list that ``history`` gives, which users also append to.
-        self._as_shown: History = []
+        self._shown: StepHistory = []  # What ``history`` gives. Users also append to it.
+        self._as_shown: StepHistory = []
 
     def __len__(self) -> int:
         return self._settled().steps
@@ -32,7 +32,7 @@ class IAccountant:
         return cls._MECHANISM
 
     @property
-    def history(self) -> History:
+    def history(self) -> StepHistory:
         """(noise multiplier, sample rate, steps) for each run of like steps."""
         self._settled()
         return self._shown

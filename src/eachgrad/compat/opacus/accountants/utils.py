@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable
 
+from eachgrad import arguments
 from eachgrad.compat.opacus.accountants.accountant import create_accountant
-from eachgrad.privacy import arguments
 
 __all__ = ["get_noise_multiplier"]
 

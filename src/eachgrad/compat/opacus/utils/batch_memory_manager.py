@@ -5,10 +5,10 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from eachgrad import arguments
 from eachgrad.compat.opacus._optimizer import PrivateOptimizer
 from eachgrad.compat.opacus.data_loader import DPDataLoader
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy import arguments
 
 __all__ = ["BatchMemoryManager", "wrap_data_loader"]
 

@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from eachgrad import arguments
 from eachgrad.compat.opacus.validators import errors
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy import arguments
 from eachgrad.privacy.batch_norm import group_norm_like, replace_layers
-from eachgrad.privacy.checks.refusals import remedy_for, stores_or_mixes
+from eachgrad.privacy.refusals import remedy_for, stores_or_mixes
 
 __all__ = ["ModuleValidator"]
 

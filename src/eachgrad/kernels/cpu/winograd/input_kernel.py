@@ -12,7 +12,7 @@ from eachgrad.kernels.cpu.compiling import Kernel, routine, share
 from eachgrad.kernels.cpu.emitting import Register, loop, unrolled
 from eachgrad.kernels.cpu.products import accumulate, rows_in_registers
 from eachgrad.kernels.cpu.winograd.layout import LINE, PANEL, POINTS, TILE, Image, InputWork, Tiling
-from eachgrad.kernels.cpu.winograd.pieces import Place, locate, transform_inputs, unstage
+from eachgrad.kernels.cpu.winograd.pieces import PiecePlace, locate, transform_inputs, unstage
 from eachgrad.kernels.cpu.winograd.transforms import from_taps, to_outputs, transform_square
 
 _ROWS_AHEAD = 4
@@ -128,7 +128,7 @@ def _restore_tile(products: Any, stride: Any, corner: Any, pitch: Any) -> None:
 
 
 @routine
-def _restore_piece(products: Any, stride: int, place: Place, stage: Any) -> Any:
+def _restore_piece(products: Any, stride: int, place: PiecePlace, stage: Any) -> Any:
     """Stage one vector of channels of a piece's result. Return the stride of its rows."""
     v.keep_small(stage)
     lanes = v.lanes(stage)

@@ -42,7 +42,7 @@ _LEAST_FILLED = 1 / 40
 _MOST_ENERGY = 16**2
 
 
-class _Report(NamedTuple):
+class _GroupResults(NamedTuple):
     """What the weight kernel found for each group."""
 
     norms: NDArray[np.float64]  # squared
@@ -173,7 +173,7 @@ def _run(
     result: Tensor,
     scales: Tensor | None = None,
     keep: Tensor | None = None,
-) -> _Report:
+) -> _GroupResults:
     """Run the weight kernel on `groups` equal shares of the batch."""
     from eachgrad.kernels.cpu.winograd.weight_kernel import weight_gradients
 
@@ -199,4 +199,4 @@ def _run(
     weight_gradients(parts, x, g, scales, keep, *memory, x_image, g_image, tiling, work)
     norms, masked_norms, energies = report.sum(1).T.copy()
     trusted = np.isfinite(energies) & (energies / _MOST_ENERGY <= norms)
-    return _Report(norms, masked_norms, np.flatnonzero(~trusted).tolist())
+    return _GroupResults(norms, masked_norms, np.flatnonzero(~trusted).tolist())

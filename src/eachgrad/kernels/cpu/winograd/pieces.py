@@ -13,11 +13,13 @@ from eachgrad.kernels.cpu.products import interleave
 from eachgrad.kernels.cpu.winograd.layout import TILE, Image, Tiling
 from eachgrad.kernels.cpu.winograd.transforms import from_inputs, from_outputs, transform_square
 
-Place = tuple[int, int, int, int, int, int]  # sample, plane, top, left, rows and columns of tiles
+PiecePlace = tuple[
+    int, int, int, int, int, int
+]  # sample, plane, top, left, rows and columns of tiles
 
 
 @routine
-def locate(tiling: Tiling, piece: int) -> Place:
+def locate(tiling: Tiling, piece: int) -> PiecePlace:
     strip, plane = piece // tiling.across, piece // (tiling.across * tiling.down)
     row = (strip - plane * tiling.down) * tiling.piece_rows
     column = (piece - strip * tiling.across) * tiling.piece_columns
@@ -28,7 +30,7 @@ def locate(tiling: Tiling, piece: int) -> Place:
 
 @routine
 def _stage(
-    data: Any, image: Image, place: Place, channel: int, tap: int, halo: int, stage: Any
+    data: Any, image: Image, place: PiecePlace, channel: int, tap: int, halo: int, stage: Any
 ) -> Any:
     """Copy a piece, and `halo` more rows and columns, to the stage. Return its rows' stride."""
     v.keep_small(data)
@@ -97,7 +99,7 @@ def transform_inputs(
     data: Any,
     image: Image,
     tiling: Tiling,
-    place: Place,
+    place: PiecePlace,
     channel: int,
     tap: int,
     stage: Any,
@@ -120,7 +122,7 @@ def transform_outputs(
     data: Any,
     image: Image,
     tiling: Tiling,
-    place: Place,
+    place: PiecePlace,
     channel: int,
     scale: float,
     stage: Any,
@@ -150,7 +152,9 @@ def _separate(source: Any, target: Any, stride: Any, channels: Any, columns: Any
 
 
 @routine
-def unstage(stage: Any, pitch: int, data: Any, image: Image, place: Place, channel: int) -> None:
+def unstage(
+    stage: Any, pitch: int, data: Any, image: Image, place: PiecePlace, channel: int
+) -> None:
     """Copy the part of a staged piece that lies inside the image."""
     v.keep_small(data)
     sample, plane, top, left, rows, columns = place

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 from eachgrad.kernels.cpu.emitting import Symbol
 
-Line = Sequence[Symbol]
+TileLine = Sequence[Symbol]
 
 
-def from_inputs(x: Line) -> Line:
+def from_inputs(x: TileLine) -> TileLine:
     """B^T: six inputs to six points."""
     even, odd = x[4] - 4 * x[2], x[3] - 4 * x[1]
     far_even, far_odd = x[4] - x[2], x[3] - x[1]
@@ -19,26 +19,26 @@ def from_inputs(x: Line) -> Line:
     return ends[0], even + odd, even - odd, far_even + 2 * far_odd, far_even - 2 * far_odd, ends[1]
 
 
-def from_outputs(g: Line) -> Line:
+def from_outputs(g: TileLine) -> TileLine:
     """A: four outputs to six points."""
     even, odd, far_even, far_odd = g[0] + g[2], g[1] + g[3], g[0] + 4 * g[2], g[1] + 4 * g[3]
     return g[0], even + odd, even - odd, far_even + 2 * far_odd, far_even - 2 * far_odd, g[3]
 
 
-def to_outputs(m: Line) -> Line:
+def to_outputs(m: TileLine) -> TileLine:
     """A^T: six points to four outputs."""
     even, odd, far_even, far_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
     return m[0] + even + far_even, odd + 2 * far_odd, even + 4 * far_even, odd + 8 * far_odd + m[5]
 
 
-def from_taps(w: Line) -> Line:
+def from_taps(w: TileLine) -> TileLine:
     """G: three taps to six points."""
     even, far_even = (w[0] + w[2]) * (-1 / 6), w[0] * (1 / 24) + w[2] * (1 / 6)
     odd, far_odd = w[1] * (-1 / 6), w[1] * (1 / 12)
     return w[0] * (1 / 4), even + odd, even - odd, far_even + far_odd, far_even - far_odd, w[2]
 
 
-def to_taps(m: Line) -> Line:
+def to_taps(m: TileLine) -> TileLine:
     """G^T: six points to three taps."""
     even, far_even = (m[1] + m[2]) * (-1 / 6), m[3] + m[4]
     middle = (m[2] - m[1]) * (1 / 6) + (m[3] - m[4]) * (1 / 12)
@@ -46,7 +46,7 @@ def to_taps(m: Line) -> Line:
 
 
 def transform_square(
-    transform: Callable[[Line], Line],
+    transform: Callable[[TileLine], TileLine],
     side: int,
     read: Callable[[int, int], Symbol],
     write: Callable[[int, int, Symbol], None],

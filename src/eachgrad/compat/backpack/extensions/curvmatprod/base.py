@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eachgrad.compat.backpack._backward import Backward
 from eachgrad.compat.backpack._losses import Loss, losses_of
-from eachgrad.compat.backpack._recording import Call, busy
+from eachgrad.compat.backpack._recording import ModuleCall, busy
 from eachgrad.compat.backpack.extensions.backprop_extension import Arriving, Values, ready
 from eachgrad.compat.backpack.extensions.secondorder.base import (
     SecondOrderBackpropExtension,
@@ -26,8 +26,8 @@ from eachgrad.graph.walk import Graph
 
 __all__: list[str] = []
 
-Product: TypeAlias = Callable[[Tensor], Tensor]
-Terms: TypeAlias = Callable[[Edge, Tensor | None], Sequence[Product]]
+MatrixProduct: TypeAlias = Callable[[Tensor], Tensor]
+Terms: TypeAlias = Callable[[Edge, Tensor | None], Sequence[MatrixProduct]]
 """From a parameter with its edge, or a module's output edge alone, to the terms of its block."""
 
 
@@ -42,7 +42,7 @@ class MatrixProducts(SecondOrderBackpropExtension):
         losses = losses_of(backward)
         terms = self._terms(backward, losses)
 
-        def arriving(call: Call) -> Product:
+        def arriving(call: ModuleCall) -> MatrixProduct:
             edge = backward.edge(call.outputs[0])
             assert edge is not None
             return _closure(terms, edge, None, call.output_shapes[0])
@@ -52,7 +52,7 @@ class MatrixProducts(SecondOrderBackpropExtension):
         return ready(closures), arriving
 
 
-def _closure(terms: Terms, edge: Edge, parameter: Tensor | None, shape: Shape) -> Product:
+def _closure(terms: Terms, edge: Edge, parameter: Tensor | None, shape: Shape) -> MatrixProduct:
     products = cache(lambda: terms(edge, parameter))
 
     def multiply(mat: Any) -> Tensor:
@@ -71,7 +71,7 @@ def _closure(terms: Terms, edge: Edge, parameter: Tensor | None, shape: Shape) -
     return multiply
 
 
-def sandwich(above: Edge, middle: Product, edge: Edge) -> Product:
+def sandwich(above: Edge, middle: MatrixProduct, edge: Edge) -> MatrixProduct:
     """``Jᵀ middle J``, for the Jacobian of ``above`` by ``edge``."""
     forward = forward_product(Graph(above, [edge]), [edge])
     return lambda v: pulled_back([above], [middle(forward([v]))], [edge])[0]

@@ -3,8 +3,8 @@ from torch import Tensor
 from eachgrad.compat.backpack._backward import Backward
 from eachgrad.compat.backpack._losses import Loss
 from eachgrad.compat.backpack.extensions.curvmatprod.base import (
+    MatrixProduct,
     MatrixProducts,
-    Product,
     Terms,
     sandwich,
 )
@@ -29,7 +29,7 @@ class GGNMP(MatrixProducts):
         return lambda edge, parameter: [_term(*pair, edge, parameter) for pair in pairs]
 
 
-def _term(loss: Loss, columns: Columns, edge: Edge, parameter: Tensor | None) -> Product:
+def _term(loss: Loss, columns: Columns, edge: Edge, parameter: Tensor | None) -> MatrixProduct:
     if parameter is None:
         return sandwich(loss.point.edge, columns.outer_times, edge)
     block = GGN(Jacobian(loss.point, {"block": parameter}), columns)

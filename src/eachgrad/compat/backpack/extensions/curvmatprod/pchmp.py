@@ -6,7 +6,7 @@ from torch import Tensor
 from eachgrad.compat.backpack._backward import Backward
 from eachgrad.compat.backpack._chains import chain
 from eachgrad.compat.backpack._losses import Loss
-from eachgrad.compat.backpack.extensions.curvmatprod.base import Product, Terms, sandwich
+from eachgrad.compat.backpack.extensions.curvmatprod.base import MatrixProduct, Terms, sandwich
 from eachgrad.compat.backpack.extensions.curvmatprod.ggnmp import GGNMP
 from eachgrad.compat.backpack.extensions.secondorder.hbp import RESIDUALS
 from eachgrad.errors import InvalidArgument
@@ -43,7 +43,7 @@ class PCHMP(GGNMP):
         curved = {above: residual for above, residual in residuals.items() if residual.any()}
         gauss_newton = super()._terms(backward, losses)
 
-        def terms(edge: Edge, parameter: Tensor | None) -> list[Product]:
+        def terms(edge: Edge, parameter: Tensor | None) -> list[MatrixProduct]:
             reaching = (above for above in curved if Graph(above, [edge]).order)
             added = [sandwich(above, partial(torch.mul, curved[above]), edge) for above in reaching]
             return [*gauss_newton(edge, parameter), *added]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from eachgrad.compat.backpack._backward import Backward
-from eachgrad.compat.backpack._pulls import chosen, gradients
+from eachgrad.compat.backpack.extensions._pulls import chosen, gradients
 from eachgrad.compat.backpack.extensions.backprop_extension import (
     FAIL_ERROR,
     FAIL_SILENT,

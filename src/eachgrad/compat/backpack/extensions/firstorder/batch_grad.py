@@ -4,7 +4,7 @@ from math import prod
 from torch import Tensor
 
 from eachgrad.compat.backpack._backward import Backward
-from eachgrad.compat.backpack._pulls import gradients
+from eachgrad.compat.backpack.extensions._pulls import gradients
 from eachgrad.compat.backpack.extensions.backprop_extension import Arriving, Values
 from eachgrad.compat.backpack.extensions.firstorder.base import FromGradients
 from eachgrad.curvature.memory import check_room

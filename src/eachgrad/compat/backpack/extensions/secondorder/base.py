@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_map
 
 from eachgrad.compat.backpack._backward import Backward
 from eachgrad.compat.backpack._losses import Loss
-from eachgrad.compat.backpack._pulls import SquareRoot
 from eachgrad.compat.backpack._samples import reached
+from eachgrad.compat.backpack.extensions._pulls import SquareRoot
 from eachgrad.compat.backpack.extensions.backprop_extension import (
     Arriving,
     BackpropExtension,

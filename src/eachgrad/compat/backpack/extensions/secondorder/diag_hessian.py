@@ -7,7 +7,7 @@ import torch
 
 from eachgrad.compat.backpack._backward import Backward
 from eachgrad.compat.backpack._losses import losses_of
-from eachgrad.compat.backpack._recording import Call
+from eachgrad.compat.backpack._recording import ModuleCall
 from eachgrad.compat.backpack._samples import common_count
 from eachgrad.compat.backpack.extensions.backprop_extension import Arriving, Values, ready
 from eachgrad.compat.backpack.extensions.secondorder.base import (
@@ -44,7 +44,7 @@ class BatchDiagHessian(DiagHessian):
     _per_sample = True
 
 
-def _signed_roots(backward: Backward, call: Call) -> dict[str, Any]:
+def _signed_roots(backward: Backward, call: ModuleCall) -> dict[str, Any]:
     """The Hessian by the call's output, as BackPACK holds it: one square root less another."""
     shape, edge = call.output_shapes[0], backward.edge(call.outputs[0])
     assert edge is not None

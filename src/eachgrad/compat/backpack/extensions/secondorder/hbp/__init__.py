@@ -12,7 +12,7 @@ from eachgrad.compat.backpack._backward import Backward
 from eachgrad.compat.backpack._chains import Link, chain, summed_hessian
 from eachgrad.compat.backpack._factors import FactorSums, listed
 from eachgrad.compat.backpack._losses import Loss, losses_of
-from eachgrad.compat.backpack._recording import Call
+from eachgrad.compat.backpack._recording import ModuleCall
 from eachgrad.compat.backpack.extensions.backprop_extension import Arriving, Values, ready
 from eachgrad.compat.backpack.extensions.curvature import Curvature
 from eachgrad.compat.backpack.extensions.secondorder.base import (
@@ -116,7 +116,7 @@ class HBP(SecondOrderBackpropExtension):
         blocks, custom = sums.blocks(), self._custom_calls(backward)
         own = self._backpropagate(backward, loss.call, None) if loss.call in custom else None
         matrix = summed_hessian(loss) if own is None else own
-        factors, arriving = {}, dict[Call, Tensor]()
+        factors, arriving = {}, dict[ModuleCall, Tensor]()
         for link in links:
             for name in link.parameters:
                 factors[name] = _factors(link, name, matrix, blocks[name])

@@ -1,0 +1,1 @@
+"""Reading the records, collating them into batches, and getting those to the device."""
