@@ -1,6 +1,7 @@
 """The compiled step gives the eager update, or says why it runs eagerly."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import eachgrad as eg
 from eachgrad.privacy.checks.policy import Policy
-from eachgrad.privacy.tracing import programs
+from eachgrad.privacy.tracing import programs, slots
 from tests.privacy.compiling import drop_in, gradients, small, tracer_of, twins
 from tests.privacy.helpers import clipped, gradient_rows, small_case, trainer_for, weights
 from tests.privacy.real_models import MODELS
@@ -40,6 +41,7 @@ def without_comparisons(monkeypatch, request):
     """They run eagerly, take most of a tiny step's time, and have tests of their own."""
     if "mixing" not in request.node.name and "drop_in" not in request.node.name:
         monkeypatch.setattr(Policy, "compare_if_due", lambda *_: True)
+        monkeypatch.setattr(Policy, "begin_step", lambda _: None)
 
 
 def squares(output, y):
@@ -185,9 +187,37 @@ def _by_numpy(model, x, y):
     return squares(model.layer(x) + torch.from_numpy(np.random.rand(2)), y)
 
 
+def _by_a_number_in_a_checkpoint(model, x, y):
+    model.calls += 1
+    scale = 1.0 + model.calls // 7
+
+    def block(x):
+        return (model.layer(x * scale) / torch.tensor(scale + 1)).tanh()
+
+    return squares(checkpoint(block, x, use_reentrant=False), y)
+
+
+def _by_an_array_that_is_filled_twice(model, x, y):
+    h, array = model.layer(x), np.zeros(2)
+    for _ in range(2):
+        array[:] = np.random.rand(2) if random.random() < 0.3 or not array.any() else array
+        h = (h + torch.from_numpy(array)).tanh()
+    return squares(h, y)
+
+
+def _sometimes_into_a_buffer(model, x, y):
+    model.calls += 1
+    size = model.layer.bias.sum().detach()
+    model.steps = size if model.calls > 9 else model.steps
+    return squares(model.layer(x) * size + model.steps, y)
+
+
 @pytest.mark.parametrize(
     "losses",
     [
+        _by_a_number_in_a_checkpoint,
+        _by_an_array_that_is_filled_twice,
+        _sometimes_into_a_buffer,
         _by_counter,
         _by_buffer,
         _by_branch,
@@ -248,6 +278,15 @@ def _branch_on_a_value(model, x, y):
     return squares(h, y)
 
 
+def _computed_in_a_list(model, x, y):
+    return squares(model(x) * torch.tensor([1, model[0].bias.sum().detach()]), y)
+
+
+def _checked_by_torch(model, x, y):
+    factor = torch.linalg.cholesky(model[3].weight @ model[3].weight.T + torch.eye(2))
+    return squares(model(x) @ factor, y)
+
+
 def _kept(model, x, y):
     h = model(x)
     vars(model)["last"] = h.detach()
@@ -265,6 +304,8 @@ def _hooked(model, x, y):
     [
         (_number_from_python, "a number changes from one pass to the next (mul, at"),
         (_branch_on_a_value, "Python reads a value that the model computed"),
+        (_computed_in_a_list, "values that the model computed are read"),
+        (_checked_by_torch, "torch checks a value"),
         (_kept, "is kept after the pass"),
         (_hooked, "registers a hook"),
     ],
@@ -289,6 +330,47 @@ def test_a_tensor_that_is_kept_only_now_and_then_has_its_values():
     assert tracer.compiled_passes == 3
     half = len(kept) // 2
     torch.testing.assert_close(kept[half:], kept[:half])
+
+
+def test_a_fused_lstm_stays_eager(said):
+    def losses(model, x):
+        return model(x)[0].square().sum((1, 2))
+
+    twins(nn.LSTM(3, 4, batch_first=True), (torch.randn(6, 5, 3),), losses, tolerance=1e-6)
+    assert "recurrent" in said()[0] or not torch.backends.mkldnn.is_available()
+
+
+@pytest.mark.skipif(not slots.CAN_LOCK_STORAGES, reason="only torch's CUDA builds can")
+def test_a_read_by_another_thread_raises_and_spends_nothing():
+    case = small_case()
+
+    def losses(batch):
+        size = case.model[0].weight.sum().detach()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(size.abs).result()
+        return plain(case.model, *batch)
+
+    trainer = trainer_for(case, batch_losses=losses, steps=3, compile=True)
+    gradients(trainer, case.model, 2)
+    with pytest.raises(RuntimeError, match="read by another thread"):
+        trainer.step()
+    assert trainer.steps_taken == 2
+
+
+def test_the_drop_in_refuses_a_hook_that_comes_after_the_models_call():
+    model, seen, calls = small()[0], [], []
+    model[1].register_forward_hook(lambda module, x, h: seen.append(h))
+
+    def loss_of(model, x, y):
+        seen.clear()
+        calls.append(loss := F.mse_loss(model(x), y))
+        if len(calls) > 13:
+            seen[0].register_hook(lambda grad: 2 * grad)
+        return loss
+
+    with pytest.raises(eg.EachgradError, match="gradient hook changes"):
+        drop_in(WAYS["wrapped"](model), loss_of)
+    assert len(calls) == 14
 
 
 def test_a_record_that_is_not_finite_adds_nothing():

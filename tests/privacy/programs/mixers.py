@@ -322,6 +322,16 @@ def maximum_read_with_item():
 
 
 @mixer(flows=False)
+def maximum_put_in_a_list_after_an_integer():
+    return before_the_model(lambda x: x / torch.tensor([100, x.max()]).max(), with_an_outlier())
+
+
+@mixer(flows=False)
+def maximum_given_to_the_old_constructor():
+    return before_the_model(lambda x: x / torch.Tensor([100, x.max()]).max(), with_an_outlier())
+
+
+@mixer(flows=False)
 def median_taken_in_numpy():
     return before_the_model(lambda x: x - torch.from_numpy(np.median(x.numpy(), axis=0)) / 2)
 

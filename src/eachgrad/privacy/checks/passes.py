@@ -72,6 +72,9 @@ class FollowedPass:
         self.watch_model()
         with self.trail.following(self.batch, self.log, runner):
             yield
+            if runner is not AT_ONCE and self._snapshot is not None:
+                with torch._C.DisableTorchFunction():
+                    runner.before_read("a buffer", self._snapshot.replacements())
 
     def record_losses(self, losses_of: Callable[[Any, int], Tensor], batch: Any) -> Tensor:
         """One loss for each record, from those of its rows. Call it under ``following``."""

@@ -146,6 +146,11 @@ class Snapshot:
                 values += [("_extra_state", x) for x in tensors_in(module.get_extra_state())]
             yield from ((f"{path}.{key}".lstrip("."), x) for key, x in values if x is not None)
 
+    def replacements(self) -> Iterator[Tensor]:
+        """The tensors that have been put in since."""
+        for _, table, before in self._tables:
+            yield from (x for key, x in table.items() if x is not None and x is not before.get(key))
+
     def writes(self) -> Writes:
         """What has been written, replaced or added since."""
         if not self._written and all(

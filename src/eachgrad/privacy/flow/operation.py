@@ -29,6 +29,7 @@ class Operator:
         self.is_random = torch.Tag.nondeterministic_seeded in func.tags
         self.decides_shape = torch.Tag.dynamic_output_shape in func.tags
         self.returns_numbers = torch.Tag.data_dependent_output in func.tags
+        self.only_checks = not (schema.returns or self.writes)
         self.is_collective = "c10d" in func.namespace
         self.is_view = (
             func.is_view

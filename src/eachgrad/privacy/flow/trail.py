@@ -49,7 +49,8 @@ _USERS_CUTS = _names("__getitem__ narrow split chunk tensor_split")
 _SHARES_MEMORY = _names("numpy __array__ __dlpack__")
 READS_MEMORY = _SHARES_MEMORY | _names("tolist data_ptr")
 _SHOWS_MEMORY = _names("__repr__ __format__ __deepcopy__ __reduce_ex__ storage untyped_storage")
-_READS_LISTS = _names("tensor as_tensor asarray new_tensor")
+_READS_LISTS = _names("tensor as_tensor asarray new_tensor new __getitem__ __setitem__")
+_TO_NUMBERS = _names("__float__ __int__ __index__ __bool__ __complex__")
 _MOST_LOGGED_VALUES = 16
 
 
@@ -93,7 +94,11 @@ class Trail(Shadows):
         # one_hot reads the labels' range only to check it, once it is told how many there are.
         is_told = name == "one_hot" and [*args[1:], kwargs.get("num_classes", -1)][0] != -1
         self._only_looks = is_told or name in ("__repr__", "__format__")
-        if name in READS_MEMORY or name in _READS_LISTS or name == "__set__":
+        if read := _read_as_numbers(name, args, kwargs):
+            with torch._C.DisableTorchFunction():
+                self.runner.before_read(name, read)
+                args, kwargs = self._escape(name, read, (args, kwargs))
+        elif name in READS_MEMORY or name == "__set__":
             with torch._C.DisableTorchFunction():
                 args = self._read_directly(name, args)
         elif name in _SHOWS_MEMORY:
@@ -102,10 +107,6 @@ class Trail(Shadows):
         return func(*args, **kwargs)
 
     def _read_directly(self, name: str, args: Any) -> Any:
-        if name in _READS_LISTS:
-            lists = [arg for arg in args if isinstance(arg, list | tuple)]
-            self.runner.before_read(name, tensors_among(lists))
-            return self._escape(name, tensors_among(lists), args)
         self.runner.before_read(name, tensors_among(args))
         if name != "tolist":
             self.runner.before_write(name, args[0])
@@ -367,6 +368,26 @@ class Trail(Shadows):
             self.batch.has_sparse_tensors |= not is_followable(tensor)
             self.mark(tensor, None, StorageEntry(self.batch))
         return result
+
+
+def _read_as_numbers(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """torch hides from operator modes while it makes a tensor of a list, such as ``[1, x]``."""
+    if name in _TO_NUMBERS:  # From a constructor that is no torch function, as ``torch.Tensor``.
+        is_hidden = torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.Python)
+        return [args[0]] * is_hidden
+    if name not in _READS_LISTS:
+        return []
+    given = [*args, *kwargs.values()]
+    if name.endswith("item__") and isinstance(args[1], tuple):  # Its own tensors are indices.
+        given = [*args[1], *args[2:]]
+    return [x for value in given if isinstance(value, list | tuple) for x in _listed(value)]
+
+
+def _listed(values: Sequence[Any]) -> list[Tensor]:
+    if {*map(type, values)} <= {int, float, bool}:
+        return []
+    inner = (_listed(x) if isinstance(x, list | tuple) else [x] for x in values)
+    return [x for some in inner for x in some if isinstance(x, Tensor)]
 
 
 def _has_mask(args: Any) -> bool:

@@ -44,6 +44,7 @@ class TensorOutline(NamedTuple):
 
 
 INPUT = "input"  # In place of an operator: a tensor comes in. The argument is its outline.
+AT_ONCE = "at once"  # A call that is not recorded, but that a checkpoint will repeat.
 END = "end"  # A stretch of calls ends. The arguments say all else that its results depend on.
 
 

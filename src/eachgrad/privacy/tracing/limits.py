@@ -14,6 +14,8 @@ from eachgrad.privacy.tracing.slots import Slots
 
 # Their results' shapes, or their gradients' layouts, depend on values, though no tag says so.
 _BY_VALUES = frozenset({"_pack_padded_sequence", "_grouped_mm", "set", "resize", "resize_as"})
+# What these keep for the backward pass depends on autograd's mode.
+_FUSED_RECURRENT = frozenset({"mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps"})
 _INDEXING = frozenset({"index", "_unsafe_index", "index_put", "_index_put_impl"})
 _ALONG = frozenset(
     """gather index_select scatter scatter_add scatter_reduce index_add index_copy index_fill
@@ -28,6 +30,8 @@ def check_operator(operator: Operator, tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
         if tensor.is_complex() or not is_followable(tensor):
             raise Untraceable("a tensor is sparse, nested or complex")
+    if operator.name in _FUSED_RECURRENT:
+        raise Untraceable("a fused recurrent layer cannot be compiled")
     is_ragged = operator.decides_shape
     if operator.name in _INDEXING:
         is_ragged &= any(tensor.dtype in (torch.bool, torch.uint8) for tensor in tensors[1:])

@@ -28,6 +28,7 @@ from eachgrad.privacy.tracing.slots import on
 from eachgrad.privacy.tracing.tracer import Tracer
 
 _MOST_MISSES = 8
+_FIRST_REPLAY = 3  # A CUDA graph's first run is a warm-up, and its second is captured.
 _KEPT = "a tensor that the model computed is kept after the pass"
 _QUIETLY = ""  # As a reason: there is nothing to tell the user.
 
@@ -68,13 +69,20 @@ class TracedPass:
         watched = (*outputs, *recording.values.values())
         self._versions = [(x, x._version) for x in watched if not x.is_inference()]
         with unseen():
-            values = [on(*memory, found.pop(0) if found else None) for memory in alive.values()]
+            values = [on(*memory) for memory in alive.values()] if found is None else []
+            values += [on(*memory).copy_(found.pop(0)) for memory in alive.values() if found]
         if found is None:
             programs, agree = self._tracer.output_programs, agreement.values_agree
             self._programs.append(self._proved(programs, list(alive), values, agree))
         recording.values |= dict(zip(alive, values, strict=True))
         recording.start = len(recording.lines)
         self._draws.forget()
+        self._hooks = RemovableHandle.next_id
+
+    def resume(self) -> None:
+        """The loop has had its turn. Any hook from here on is eachgrad's own."""
+        if self._recording.start:
+            self._check_the_forward_pass()
 
     def end_call(self) -> None:
         """If the model's call has failed, its tensors still get their values."""
@@ -144,6 +152,8 @@ class TracedPass:
             give_up("the model registers a hook during the pass")
         if self._recording.reason is None and self._draws.have_moved():
             give_up("the model sets the state of a random generator")
+        if self._recording.reason is None and self._recording.has_foreign_memory_changed():
+            give_up("an array changes after the model has read it")
         if any(tensor._version != version for tensor, version in self._versions):
             give_up("the loop changes the model's inputs or outputs in place")
 
@@ -193,7 +203,7 @@ class TracedPass:
                 (losses.shape, (1,)),
                 losses.storage_offset(),
             ):
-                filled = on(losses.untyped_storage(), memory.outline, values)
+                filled = on(losses.untyped_storage(), memory.outline).copy_(values)
                 self._recording.values[memory.root] = filled
 
     @contextmanager
@@ -237,14 +247,15 @@ class TracedPass:
                 return None
             if not program.variant.is_due_a_comparison(stretch.numbers):
                 return program
-            with self._draws.again():
-                found = self._run(program)
+            for _ in range(_FIRST_REPLAY if replays else 1):
+                with self._draws.again():
+                    found = self._run(program)
+            with unseen():
+                if agree(found[: len(expected)], expected, lines):
+                    return program
         except Exception as error:
             self._tracer.fail("it could not be compiled", error)
             return None
-        with unseen():
-            if agree(found[: len(expected)], expected, lines):
-                return program
         self._tracer.fail("compiled code's result differs from the eager one by more than rounding")
         return None
 
@@ -261,6 +272,7 @@ def running(traced: TracedPass | None) -> Iterator[Runner]:
         yield AT_ONCE
         return
     try:
+        traced.resume()
         yield traced.runner
     except BaseException:
         traced.abandon()  # A debugger may show its tensors.

@@ -13,6 +13,7 @@ from eachgrad.privacy.flow.places import Place
 from eachgrad.privacy.flow.shadows import fills_its_storage
 from eachgrad.privacy.tracing import calls, tuning
 from eachgrad.privacy.tracing.calls import (
+    AT_ONCE,
     END,
     INPUT,
     FloatText,
@@ -72,6 +73,7 @@ class Recording:
         self.values: dict[int, Tensor] = {}  # The inputs, and what earlier stretches have left.
         self.start = 0  # The first line of this stretch.
         self.is_backward = False  # If so, every call is recorded, and nothing new may come in.
+        self._foreign: list[tuple[Tensor, Tensor]] = []
         self._is_by_image = is_by_image
 
     def give_up(self, reason: str, name: str | None = None) -> None:
@@ -89,7 +91,7 @@ class Recording:
             values = dict(self.values)
             calls.run(calls.needed(self.pending(), list(alive))[0], values)
             for root, (storage, outline) in alive.items():
-                on(storage, outline, values.pop(root))
+                on(storage, outline).copy_(values.pop(root))
 
     def unfilled(self) -> dict[int, tuple[Any, TensorOutline]]:
         """The storages of this stretch that something still holds."""
@@ -175,6 +177,17 @@ class Recording:
         )
         self.slots.add(result, True)
 
+    def note(self, func: Any, args: Any, kwargs: Any, name: Callable[[Tensor], Hashable]) -> None:
+        """Match a call that runs at once. ``name`` tells its tensors apart."""
+        call = OperatorCall(
+            AT_ONCE, (func, self._frozen(args, name)), self._frozen(kwargs.items(), name)
+        )
+        self.lines.append(self.advance(call) or RecordedCall(call, self.slots.count))
+
+    def has_foreign_memory_changed(self) -> bool:
+        with unseen():
+            return not all(torch.equal(*pair) for pair in self._foreign)
+
     def advance(self, call: OperatorCall) -> RecordedCall | None:
         """The known line with this call. If there is none, what was put off is run."""
         known = None if self.known is None else self.known.after.get(call)
@@ -194,17 +207,22 @@ class Recording:
         self.lines.append(self.advance(call) or RecordedCall(call, self.slots.count))
         slot = self.slots.add(tensor, False)
         self.values[slot] = tensor
+        base = tensor if tensor._base is None else tensor._base
+        if not (isinstance(base, nn.Parameter) or tensor.untyped_storage().resizable()):
+            with unseen():  # NumPy may write to it before a call that was put off has read it.
+                self.values[slot] = tensor.clone()
+            self._foreign.append((tensor, self.values[slot]))
         return slot
 
-    def _frozen(self, values: Iterable[Any]) -> Any:
+    def _frozen(self, values: Iterable[Any], name: Callable[[Tensor], Any] | None = None) -> Any:
         found: list[Hashable] = []
         for value in values:
             if isinstance(value, _PLAIN):
                 found.append(value)
             elif isinstance(value, Tensor):
-                found.append(Slot(self.slot(value)))
+                found.append(Slot(self.slot(value)) if name is None else name(value))
             elif isinstance(value, list | tuple):
-                found.append(self._frozen(value))
+                found.append(self._frozen(value, name))
             elif isinstance(value, float):
                 found.append(FloatText(repr(float(value))))
             else:

@@ -4,7 +4,7 @@ Only those that lead from a parameter are. All others run at once, so the user's
 data, random numbers and counters, and what they give comes in as inputs.
 """
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from eachgrad.privacy.flow.operation import Operator, operator_of, tensors_among
 from eachgrad.privacy.flow.runner import Runner
 from eachgrad.privacy.flow.shadows import is_followable
 from eachgrad.privacy.tracing import limits
+from eachgrad.privacy.tracing.calls import Slot
 from eachgrad.privacy.tracing.draws import TracedDraws, draws_numbers
 from eachgrad.privacy.tracing.recording import Recording, Untraceable
 from eachgrad.privacy.tracing.slots import Slots
@@ -74,6 +75,8 @@ class TracingRunner(Runner):
         if recording.is_backward:
             return self._run_in_backward(operator, args, kwargs, tensors)
         limits.check_operator(operator, tensors)
+        if operator.only_checks:
+            raise Untraceable("torch checks a value that the model computed")
         if limits.takes_indices(operator):
             self._check_indices(operator, args, kwargs, tensors)
         return recording.record(operator, args, kwargs, tensors)
@@ -84,15 +87,23 @@ class TracingRunner(Runner):
         slots, written = self.recording.slots, operator.written(args, kwargs)
         if any(slots.memory(tensor) is not None for tensor in written):
             raise Untraceable("a tensor changes after the model has read it")
+        if not nodes.is_packing():
+            return operator.func(*args, **kwargs)
+        # A checkpoint's second run is recorded, with this call in it, so it must match too.
+        if not all(map(is_followable, tensors)):
+            raise Untraceable("a tensor is sparse or nested")
+        is_made = operator.func is aten.lift_fresh.default
+        given = [args[0].tolist() if args[0].ndim == 0 else None] if is_made else args
+        self.recording.note(operator.func, given, kwargs, self._in_a_checkpoint)
         result = operator.func(*args, **kwargs)
-        if nodes.is_packing() and operator.func is not aten.lift_fresh.default:
-            for tensor in () if written else filter(is_followable, tensors):
-                if self._remade.memory(tensor) is None:  # The second run will ask for it.
-                    self.recording.slot(tensor)
-            for tensor in filter(is_followable, tensors_among([result])):
-                if slots.memory(tensor) is None:
-                    self._remade.add(tensor, True)
+        for tensor in filter(is_followable, tensors_among([result])):
+            if slots.memory(tensor) is None or operator.is_view:
+                self._remade.add(tensor, True)
         return result
+
+    def _in_a_checkpoint(self, tensor: Tensor) -> Hashable:
+        remade = self._remade.find(tensor)
+        return Slot(self.recording.slot(tensor)) if remade is None else (remade, "remade")
 
     def _run_in_backward(
         self, operator: Operator, args: Any, kwargs: Any, tensors: list[Tensor]

@@ -6,9 +6,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from eachgrad.privacy.tracing.calls import TensorOutline
+
+CAN_LOCK_STORAGES = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")  # CUDA builds.
+_READ_UNSEEN = (
+    "This tensor has no values yet, because eachgrad is compiling the private step, and it was "
+    "read by another thread or by an extension. Read it in the model's own code, or train without "
+    "compile=True and torch.compile."
+)
 
 
 @dataclass
@@ -73,26 +81,40 @@ def hollow(outline: TensorOutline) -> Tensor:
     tensor = outline.empty()
     storage: Any = tensor.untyped_storage()
     storage.promised_bytes = storage.nbytes()
-    storage.resize_(0)
+    _empty(storage)
     return tensor
+
+
+def _empty(storage: Any) -> None:
+    storage.resize_(0)
+    if CAN_LOCK_STORAGES:
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _READ_UNSEEN)
+
+
+def _restore(storage: Any) -> bool:
+    """Give a storage its memory if it is hollow, and say whether it was."""
+    if storage.nbytes() or not hasattr(storage, "promised_bytes"):
+        return False
+    if CAN_LOCK_STORAGES:
+        torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+    storage.resize_(storage.promised_bytes)
+    return True
 
 
 @contextmanager
 def viewable(tensor: Tensor) -> Iterator[None]:
     """torch checks a view against its storage's size."""
     storage: Any = tensor.untyped_storage()
-    is_hollow = not storage.nbytes() and hasattr(storage, "promised_bytes")
-    if is_hollow:
-        storage.resize_(storage.promised_bytes)
+    is_hollow = _restore(storage)
     try:
         yield
     finally:
         if is_hollow:
-            storage.resize_(0)
+            _empty(storage)
 
 
-def on(storage: Any, outline: TensorOutline, like: Tensor | None = None) -> Tensor:
+def on(storage: Any, outline: TensorOutline) -> Tensor:
     """A tensor of its own over a storage, which gets its memory if it is hollow."""
+    _restore(storage)
     blank = outline._replace(shape=(0,), strides=(1,)).empty()
-    tensor = blank.set_(storage, 0, outline.shape, outline.strides)
-    return tensor if like is None else tensor.copy_(like)
+    return blank.set_(storage, 0, outline.shape, outline.strides)
