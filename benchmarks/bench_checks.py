@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from benchmarks import private_steps as steps
-from benchmarks.memory import peak_bytes
 from benchmarks.timing import interleaved
 from benchmarks.workloads import WORKLOADS, Workload, class_losses
 from eachgrad.privacy.checks.policy import Policy
 from eachgrad.privacy.flow.modes import Modes
+from tests.memory import peak_bytes
 
 ROUNDS = 5
 

@@ -18,9 +18,9 @@ from typing import NamedTuple
 import torch
 
 from benchmarks import private_steps as steps
-from benchmarks.memory import peak_bytes
 from benchmarks.timing import interleaved
 from benchmarks.workloads import Workload, cnn, mlp, transformer, unet
+from tests.memory import peak_bytes
 
 
 class Case(NamedTuple):

@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import eachgrad as eg
-from benchmarks.ranks import Group
+from tests.ranks import Group
 
 WORDS, WIDTH, LAYERS, LENGTH, RECORDS_EACH = 2048, 384, 10, 8, 2
 MB = 1e6

@@ -12,9 +12,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import eachgrad as eg
-from benchmarks.memory import held_bytes, peak_bytes
-from benchmarks.ranks import Group, Traffic
 from benchmarks.workloads import UNet
+from tests.memory import held_bytes, peak_bytes
+from tests.ranks import Group, Traffic
 
 BATCH, SIZE = 4, 128
 SPLITS = ["height", "out_channels", "in_channels"]

@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import TensorDataset
 
 import eachgrad as eg
-from benchmarks.memory import peak_bytes
 from benchmarks.timing import interleaved
 from benchmarks.workloads import WORKLOADS, Workload
 from eachgrad.privacy.data.user_ids import People
+from tests.memory import peak_bytes
 
 
 def step_of(work: Workload, ids: Any = None, times: int = 1, **options: Any) -> Callable[[], None]:

@@ -17,9 +17,9 @@ from torch.utils.data import TensorDataset
 
 import eachgrad
 from benchmarks import private_steps as steps
-from benchmarks.memory import peak_bytes
 from benchmarks.timing import Ratio, interleaved
 from benchmarks.workloads import WORKLOADS, Workload, cnn, unet
+from tests.memory import peak_bytes
 
 STEP_TARGETS = {"unet": 0.9, "cnn": 0.9, "transformer": 1.15, "mlp": 1.5}
 UNET_SIZES = [(4, 48), (4, 64), (64, 48), (64, 64), (8, 112), (4, 256)]  # batch, pixels

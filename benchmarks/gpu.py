@@ -17,9 +17,9 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import private_steps as steps
 from benchmarks.gpu_workloads import GPU_WORKLOADS, build
-from benchmarks.memory import peak_bytes
 from benchmarks.timing import Ratio, interleaved
 from benchmarks.workloads import Workload
+from tests.memory import peak_bytes
 
 HAS_GPU = torch.cuda.is_available()
 PEERS = ("Opacus, hooks", "Opacus, ghost", "vmap(grad)")

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tests.networks import cifar_cnn
+
 
 @dataclass
 class Workload:
@@ -97,14 +99,7 @@ def unet(batch: int = 16, size: int = 64) -> Workload:
 
 
 def cnn(batch: int = 128) -> Workload:
-    """The six-convolution tanh network common in private CIFAR-10 training: 0.55 M parameters."""
-    layers: list[nn.Module] = []
-    for width_in, width in [(3, 32), (32, 64), (64, 128)]:
-        layers += [nn.Conv2d(width_in, width, 3, padding=1), nn.Tanh()]
-        layers += [nn.Conv2d(width, width, 3, padding=1), nn.Tanh(), nn.MaxPool2d(2)]
-    model = nn.Sequential(
-        *layers, nn.Flatten(), nn.Linear(2048, 128), nn.Tanh(), nn.Linear(128, 10)
-    )
+    model = cifar_cnn()
     return Workload(model, torch.randn(batch, 3, 32, 32), torch.randint(10, (batch,)), class_losses)
 
 

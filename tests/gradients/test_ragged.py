@@ -6,8 +6,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import eachgrad as eg
-from benchmarks import bench_ragged
-from benchmarks.memory import peak_bytes
 from eachgrad.forms import Outer, pooled, terms
 from eachgrad.kernels import switch
 from eachgrad.rules import SHARED, Dense, rule, sample_dims
@@ -20,6 +18,8 @@ from tests.gradients.battery import (
     one_pass_per_loss,
     slow_parts,
 )
+from tests.gradients.ragged_problems import PROBLEMS
+from tests.memory import peak_bytes
 from tests.zoo import RAGGED, trainable
 
 
@@ -27,9 +27,9 @@ def by_owner(rows, owners, count):
     return rows.new_zeros(count).index_add(0, owners, rows)
 
 
-@pytest.mark.parametrize("name", bench_ragged.PROBLEMS)
+@pytest.mark.parametrize("name", PROBLEMS)
 def test_the_benchmarks_are_derived_and_exact(name):
-    model, losses_of = bench_ragged.PROBLEMS[name][0](3)
+    model, losses_of = PROBLEMS[name][0](3)
     losses = losses_of()
     assert slow_parts(losses, model) == []
     rows = joined(one_pass_per_loss(losses, trainable(model)), 1)

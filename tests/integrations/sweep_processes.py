@@ -13,9 +13,9 @@ import transformers as hf
 from torch.utils.data import DataLoader
 
 import eachgrad as eg
-from benchmarks.ranks import Group
 from tests.integrations import hugging_face, lightning_runs, oracle
 from tests.integrations.hugging_face import NOISY
+from tests.ranks import Group
 
 IDS = [0, 1, 2, 3, 4, 5, 0, 0, 3]
 spent = partial(eg.privacy.epsilon_for, delta=1e-6, **NOISY)

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 
-from benchmarks.ranks import Group
+from tests.ranks import Group
 
 
 @pytest.fixture(scope="session")

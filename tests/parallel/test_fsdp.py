@@ -17,7 +17,6 @@ from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
 import eachgrad as eg
-from benchmarks.ranks import Group
 from eachgrad.compat.opacus import PrivacyEngine
 from eachgrad.parallel.fsdp import exchange
 from eachgrad.privacy.mechanism.bands import strategy
@@ -34,6 +33,7 @@ from tests.parallel.fsdp import (
 )
 from tests.parallel.test_trainer import assert_identical_on_every_rank
 from tests.privacy.helpers import clipped
+from tests.ranks import Group
 from tests.test_docs import EXAMPLE, ROOT
 
 BOUND = 6.0  # Some records' norms are above it, and some below.

@@ -10,13 +10,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import eachgrad as eg
-from benchmarks.ranks import Traffic
 from eachgrad.gradients.api import one_process, run_pass
 from eachgrad.parallel import GatherWarning, reduce
 from eachgrad.releases import dtensor_has_second_derivatives
 from tests.parallel.models import MODELS, Then, critic
 from tests.parallel.oracle import SPLITS, assert_same, randn, sharded_copy, unsettled, whole
 from tests.parallel.test_operations import ANY_SPLIT, SHAPE, after_convolution
+from tests.ranks import Traffic
 
 
 def on_the_whole_output(model, *inputs):

@@ -7,10 +7,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import eachgrad as eg
-from benchmarks.ranks import Traffic
 from eachgrad.parallel import reduce
 from eachgrad.releases import dtensor_has_second_derivatives
 from tests.parallel.oracle import assert_same, randn, whole
+from tests.ranks import Traffic
 
 MODES = ["sum", "mean", "prod", "max", "min"]
 EVERY_SET = [axes for count in (1, 2, 3) for axes in combinations(range(3), count)]

@@ -12,7 +12,6 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.utils.checkpoint import checkpoint
 
 import eachgrad as eg
-from benchmarks.ranks import Traffic
 from eachgrad.parallel import GatherWarning, reduce, shard
 from eachgrad.releases import dtensor_has_second_derivatives
 from tests.parallel.models import MODELS, Then, UNet
@@ -25,6 +24,7 @@ from tests.parallel.oracle import (
     sharded_copy,
     whole,
 )
+from tests.ranks import Traffic
 
 
 @pytest.mark.parametrize(

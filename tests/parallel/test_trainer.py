@@ -17,13 +17,13 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import Dataset, Subset
 
 import eachgrad as eg
-from benchmarks.ranks import Group, Traffic
 from eachgrad.parallel import reduce
 from eachgrad.privacy.tracing import programs
 from tests.parallel.models import UNet
 from tests.parallel.oracle import SPLITS, assert_same, randn, sharded_copy, unsettled, whole
 from tests.privacy.helpers import clipped, movement
 from tests.privacy.people import IDS, Clinic
+from tests.ranks import Group, Traffic
 
 WAYS = ["batch", *SPLITS]
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from benchmarks import bench_step, private_steps, workloads
-from benchmarks.memory import peak_bytes
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -19,13 +18,3 @@ def test_the_contenders_must_compute_the_same_sum(dtype, contender):
     unclipped = {contender: private_steps.plain}
     with mock.patch.dict(private_steps.PRIVATE, unclipped), pytest.raises(SystemExit):
         bench_step.largest_disagreement(work, 0.5, dtype)
-
-
-def test_peak_memory_counts_what_is_held_at_once():
-    def run():
-        held = torch.empty(1000, dtype=torch.uint8)
-        for size in (500, 3000, 200):
-            torch.empty(size, dtype=torch.uint8)
-        return held
-
-    assert peak_bytes(run) == 4000

@@ -1,4 +1,4 @@
-"""Real processes on loopback, and a record of what they send. The tests use both too."""
+"""Real processes on loopback, and a record of what they send. The benchmarks use both too."""
 
 import multiprocessing
 import os
