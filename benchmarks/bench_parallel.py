@@ -81,7 +81,7 @@ def batch_split_step(mesh):
 
 
 def formulas(ranks):
-    """The bytes per step that docs/parallel.md predicts, plain and private, without `cat`."""
+    """The bytes per step that docs/sharding.md describes, plain and private, without `cat`."""
     model, ring = UNet().to("meta"), 2 * (ranks - 1) / ranks
     count = sum(parameter.numel() for parameter in model.parameters())
     values = dict.fromkeys(SPLITS, 0.0) | {"height": ring * count}
