@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from numbers import Integral, Real
+from typing import TypeGuard
 
 from eachgrad.errors import InvalidArgument
 
@@ -29,8 +30,12 @@ def sample_rate(value: object) -> float:
     return number("sample_rate", value, "above 0 and at most 1", lambda x: 0 < x <= 1)
 
 
+def is_integer(value: object) -> TypeGuard[int]:
+    return isinstance(value, int | Integral) and not isinstance(value, bool)
+
+
 def count(name: str, value: object, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+    if not is_integer(value) or value < least:
         raise InvalidArgument(f"{name} must be an integer, {least} or more, not {value!r}.")
     return int(value)
 

@@ -304,7 +304,7 @@ def test_other_results_check_their_room(ask, monkeypatch):
         ({"criterion": nn.MSELoss}, "Pass an instance"),
         ({"model": []}, "is a list"),
         ({"mc_samples": 0}, "1 or more"),
-        ({"mc_samples": 1.5}, "whole number"),
+        ({"mc_samples": 1.5}, "an integer"),
         ({"mc_samples": 1, "generator": 3}, "manual_seed"),
     ],
 )

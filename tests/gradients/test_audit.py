@@ -70,7 +70,7 @@ BUILT_IN = [
 
 @pytest.mark.parametrize(("name", "slot", "place"), BUILT_IN)
 def test_a_fault_in_any_rule_is_found(name, slot, place):
-    operation, rules = nodes._without_overload(name), registry._RULES[name, slot]
+    operation, rules = nodes.without_overload(name), registry._RULES[name, slot]
     right = rules[place].compute
 
     def wrong(site):
@@ -88,7 +88,7 @@ def test_a_fault_in_any_rule_is_found(name, slot, place):
 
 
 def test_every_route_has_a_case():
-    known = set(map(nodes._without_overload, dir(torch._C._functions)))
+    known = set(map(nodes.without_overload, dir(torch._C._functions)))
     assert (derive._ROUTES.keys() & known) - (CASES | DEVICE_CASES).keys() == set()
 
 

@@ -24,7 +24,7 @@ def test_rules_name_nodes_that_exist():
 
 def test_derivations_cover_most_of_their_names():
     """Names are spelt out in bulk, as in every pooling kind at every rank; a rename loses many."""
-    known = {nodes._without_overload(name) for name in dir(NODE_TYPES)}
+    known = {nodes.without_overload(name) for name in dir(NODE_TYPES)}
     assert len(known & derive._DERIVATIONS.keys()) > 250
 
 

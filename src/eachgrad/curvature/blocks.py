@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from numbers import Real
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from eachgrad.curvature.memory import check_room
 from eachgrad.errors import InvalidArgument
 from eachgrad.forms import Move, moments
+from eachgrad.gradients.arguments import is_scalar
 from eachgrad.gradients.result import exact_arithmetic
 from eachgrad.graph.nodes import Shape
 
@@ -142,8 +142,7 @@ class Block:
         return products, list(bases)
 
     def _damped(self, damping: Any) -> Tensor:
-        is_number = isinstance(damping, Real) or (isinstance(damping, Tensor) and not damping.dim())
-        if isinstance(damping, bool) or not is_number or not 0 <= damping < math.inf:
+        if not is_scalar(damping) or not 0 <= damping < math.inf:
             raise InvalidArgument(f"damping is {damping!r}. Give a finite number, 0 or more.")
         values = self._spectrum[0]
         if damping == 0 and (values <= torch.finfo(values.dtype).eps * values.max()).any():

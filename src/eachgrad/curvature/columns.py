@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from functools import cache, reduce
 from itertools import chain, product
-from numbers import Integral
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from eachgrad.arguments import count
 from eachgrad.curvature.point import Point
 from eachgrad.curvature.roots import Root
 from eachgrad.errors import InvalidArgument
@@ -16,12 +15,6 @@ from eachgrad.forms.base import chunks
 
 _DRAWS_PER_COLUMN = 2  # From this many on, their second moment is all but never singular.
 _MOST_VALUES = 2**26  # In those moments, for all samples.
-
-
-def check_count(name: str, count: Any, least: int = 1) -> int:
-    if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < least:
-        raise InvalidArgument(f"{name} is {count!r}. Give a whole number, {least} or more.")
-    return int(count)
 
 
 @cache
@@ -66,7 +59,7 @@ class Columns:
         self._root, self._point = root, point
         self._slim = root.slim()
         self.like = root.sizes()
-        self._count = 0 if mc_samples is None else check_count("mc_samples", mc_samples)
+        self._count = 0 if mc_samples is None else count("mc_samples", mc_samples)
         self._signs = Signs(generator) if self._count else None
 
     def every(self) -> tuple[int, Iterator[Tensor]]:

@@ -12,10 +12,8 @@ from eachgrad.curvature.functions import hidden_from_autograd
 from eachgrad.curvature.pullback import pulled_back
 from eachgrad.errors import EachgradError
 from eachgrad.graph import nodes
-from eachgrad.graph.nodes import Edge, Node
+from eachgrad.graph.nodes import Edge, Grads, Node
 from eachgrad.graph.walk import Graph
-
-Grads = Sequence[Tensor | None]
 
 
 class NoSecondDerivative(EachgradError):

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from eachgrad.arguments import count
 from eachgrad.curvature.blocks import Block
-from eachgrad.curvature.columns import Columns, check_count
+from eachgrad.curvature.columns import Columns
 from eachgrad.curvature.criteria import Criterion, loss_root
 from eachgrad.curvature.half import magnitude
 from eachgrad.curvature.jacobian import Jacobian, Pieces
@@ -70,7 +71,7 @@ class GGN(SymmetricMatrix):
         """
         if approximation not in APPROXIMATIONS:
             raise InvalidArgument(f"approximation is {approximation!r}. Use 'expand' or 'reduce'.")
-        check_count("full_up_to", full_up_to, least=0)
+        count("full_up_to", full_up_to, least=0)
         full = [name for name, p in self._parameters.items() if p.numel() <= full_up_to]
         layouts = self._jacobian.plan.ownership.layouts.values()
         ragged = any(layout.owners is not None for layout in layouts)

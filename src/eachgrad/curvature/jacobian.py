@@ -16,7 +16,7 @@ from eachgrad.curvature.trials import noise
 from eachgrad.gradients import PerSampleGradients
 from eachgrad.gradients.backward import Pass
 from eachgrad.gradients.plan import Plan
-from eachgrad.gradients.result import exact_arithmetic
+from eachgrad.gradients.result import exact_arithmetic, source_of
 from eachgrad.graph import hooks, nodes
 from eachgrad.graph.nodes import Edge
 from eachgrad.graph.walk import Graph
@@ -43,7 +43,7 @@ class Jacobian:
         return Pass(self.plan, cotangent, retain_graph=True).gradients()
 
     def pieces(self, cotangent: Tensor) -> Pieces:
-        pieces = self.per_sample(cotangent)._source.pieces()
+        pieces = source_of(self.per_sample(cotangent)).pieces()
         return ((name, samples, Stack(form)) for name, samples, form in pieces)
 
     def passes(
@@ -74,7 +74,7 @@ class Jacobian:
     def _alone(self, cotangent: Tensor, rows: slice | Tensor) -> Pieces:
         if isinstance(rows, slice):
             return self.pieces(cotangent)
-        forms = self.per_sample(cotangent)._source.whole_forms()
+        forms = source_of(self.per_sample(cotangent)).whole_forms()
         return ((name, slice(None), Stack(form.select(rows))) for name, form in forms)
 
     def backward(self, cotangent: Tensor) -> list[Tensor]:

@@ -9,7 +9,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from eachgrad.curvature.columns import Signs, check_count
+from eachgrad.arguments import count
+from eachgrad.curvature.columns import Signs
 from eachgrad.curvature.cuts import find_cuts
 from eachgrad.curvature.double_backward import (
     check_twice_differentiable,
@@ -75,7 +76,7 @@ class Hessian(SymmetricMatrix):
             cuts, others = self._routes(self._samples.count if per_sample else 1)
             for cut, names in cuts.items():
                 jacobian = Jacobian(cut, {name: self._parameters[name] for name in names})
-                for sign, column in self._signed_columns(cut):
+                for sign, column in signed_columns(self, cut):
                     squares.add(jacobian.pieces(column), sign)
             if others and not per_sample:
                 grads = dict(zip(self._targets, self._grads, strict=True))
@@ -95,7 +96,7 @@ class Hessian(SymmetricMatrix):
         Each probe is one product. An entry's variance is the sum of the other squared entries in
         its row, over ``probes``. The sum of the result estimates the trace.
         """
-        probes, totals = check_count("probes", probes), zeros_for(self._parameters)
+        probes, totals = count("probes", probes), zeros_for(self._parameters)
         draws = Signs(generator).draws(
             next(iter(totals.values())).new_empty(sum(self._sizes)), probes
         )
@@ -121,11 +122,6 @@ class Hessian(SymmetricMatrix):
     def _gradient_at(self, edge: Edge) -> Tensor:
         return recorded_backward(Graph(self._loss, [edge]), self._weights, [edge])[0]
 
-    def _product_at(self, edge: Edge) -> Callable[[Tensor], Tensor]:
-        """The product with the Hessian by the values at ``edge``."""
-        grad = self._gradient_at(edge)
-        return lambda vector: self._unscaled(differentiated([grad], [vector], [edge])[0])
-
     def _routes(self, passes_per_coordinate: int) -> tuple[dict[Point, list[str]], list[str]]:
         """The parameters by their cheapest cut, and those that go one coordinate at a time."""
         regular = {edge: layout for edge, layout in self._layouts.items() if layout.owners is None}
@@ -147,24 +143,7 @@ class Hessian(SymmetricMatrix):
     def _separates(self, cut: Point) -> bool:
         """Ownership follows first derivatives, which may vanish where the second ones do not."""
         like = cut.zeros()
-        return keeps_apart(self._product_at(cut.edge), cut.owners(like.device), like)
-
-    def _signed_columns(self, cut: Point) -> Iterator[tuple[int, Tensor]]:
-        """Columns ``c`` with ``H = Σ sign c cᵀ`` at the cut, without ever holding ``H``.
-
-        ``H`` is the sum of ``e (H e)ᵀ`` over unit vectors, and each such product, made symmetric,
-        is a difference of two squares.
-        """
-        product, like = self._product_at(cut.edge), widened(cut.zeros())
-        for index in shown(range(cut.width), cut.width, "Hessian", self._progress):
-            unit = cut.unit(index, like)
-            rows = cut.rows(widened(product(unit)))
-            length = rows.abs().amax(1, keepdim=True)
-            direction = torch.where(length == 0, 0, rows / length)
-            for sign in (1, -1):
-                column = (cut.rows(unit) + sign * direction) * (length.sqrt() / 2)
-                if column.any():
-                    yield sign, cut.from_rows(column)
+        return keeps_apart(product_at(self, cut.edge), cut.owners(like.device), like)
 
     def _grads_by_sample(self, names: Sequence[str]) -> Iterator[list[Tensor]]:
         samples, targets = self._samples, [self._targets[name] for name in names]
@@ -183,6 +162,30 @@ class Hessian(SymmetricMatrix):
             units.diagonal(run.start).fill_(1)
             (rows,) = differentiated([grad], [units], [self._targets[name]], batched=True)
             flat[run] = self._unscaled(rows.reshape(units.shape).diagonal(run.start))
+
+
+def product_at(matrix: Hessian, edge: Edge) -> Callable[[Tensor], Tensor]:
+    """The product with the Hessian by the values at ``edge``."""
+    grad = matrix._gradient_at(edge)
+    return lambda vector: matrix._unscaled(differentiated([grad], [vector], [edge])[0])
+
+
+def signed_columns(matrix: Hessian, cut: Point) -> Iterator[tuple[int, Tensor]]:
+    """Columns ``c`` with ``H = Σ sign c cᵀ`` at the cut, without ever holding ``H``.
+
+    ``H`` is the sum of ``e (H e)ᵀ`` over unit vectors, and each such product, made symmetric,
+    is a difference of two squares.
+    """
+    product, like = product_at(matrix, cut.edge), widened(cut.zeros())
+    for index in shown(range(cut.width), cut.width, "Hessian", matrix._progress):
+        unit = cut.unit(index, like)
+        rows = cut.rows(widened(product(unit)))
+        length = rows.abs().amax(1, keepdim=True)
+        direction = torch.where(length == 0, 0, rows / length)
+        for sign in (1, -1):
+            column = (cut.rows(unit) + sign * direction) * (length.sqrt() / 2)
+            if column.any():
+                yield sign, cut.from_rows(column)
 
 
 def _is_real(edge: Edge) -> bool:

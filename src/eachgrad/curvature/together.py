@@ -14,6 +14,7 @@ from eachgrad.curvature.stacks import Stack
 from eachgrad.forms import Form, base
 from eachgrad.gradients.backward import Pass
 from eachgrad.gradients.plan import Plan
+from eachgrad.gradients.result import source_of
 from eachgrad.graph import hooks, nodes
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.passes import visit_gradients
@@ -48,7 +49,7 @@ def stacks_of(plan: Plan, cotangents: Tensor) -> dict[str, Stack] | None:
 
     def tensors_of_forms(*grads: Tensor) -> tuple[Tensor, ...]:
         given = _KnownGradients(plan, dict(zip(arrived, grads, strict=True)))
-        forms.update(given.gradients()._source.forms)
+        forms.update(source_of(given.gradients()).forms)
         held.update((id(tensor), tensor) for form in forms.values() for tensor in form.tensors())
         return tuple(held.values())
 
@@ -67,9 +68,9 @@ class _KnownGradients(Pass):
         self._arrived = arrived
         super().__init__(plan, plan.root, retain_graph=True)
 
-    def _run(self, *_: Any, **__: Any) -> None:
+    def run(self, *_: Any, **__: Any) -> None:
         for node in self.plan.sites:
-            self._visit(node, _at(node, self._arrived))
+            self.visit_site(node, _at(node, self._arrived))
 
 
 def _at(node: Node, grads: Gradients) -> list[Tensor | None]:

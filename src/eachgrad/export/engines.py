@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from eachgrad import arguments
 from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.export.conversion import inspect
 from eachgrad.export.forms import MICROSOFT, MICROSOFT_SKIP, STANDARD
@@ -45,10 +46,7 @@ def to_tensorrt(
     report = inspect(source)
     _check_layers(report)
     ranges = shape_ranges(report.inputs, shapes)
-    if workspace_bytes is not None and not (type(workspace_bytes) is int and workspace_bytes > 0):
-        raise InvalidArgument(
-            f"workspace_bytes cannot be {workspace_bytes!r}. Give a positive int."
-        )
+    workspace_bytes = arguments.optional_count("workspace_bytes", workspace_bytes)
     refuse_to_overwrite(destination, source, [source, *data_files_of(source)])
     require_tensorrt()
     import tensorrt as trt

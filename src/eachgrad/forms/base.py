@@ -21,12 +21,11 @@ _GRAM_CHUNKS = 16  # A Gram matrix forms each pair of chunks, so its chunks are 
 _ROUNDINGS = 4  # Units in the last place that a weighted sum may be off by.
 _MOST_ERROR = 2.0**-9  # Of a squared norm from Gram matrices, as a share of it.
 _TRUSTED_VARIANCE = 2.0**-5  # As a share of the mean square, from which it is a difference.
-_HOST = torch.device("cpu")
 
 PerSampleMap = Callable[[Tensor], Tensor]
 
 
-def chunks(count: int, values_each: int, device: torch.device = _HOST) -> Iterator[slice]:
+def chunks(count: int, values_each: int, device: torch.device) -> Iterator[slice]:
     """Split ``count`` samples into runs of as many values as suit ``device``."""
     length = max(chunk_values(CHUNK_VALUES, device) // max(values_each, 1), 1)
     return (slice(start, min(start + length, count)) for start in range(0, count, length))

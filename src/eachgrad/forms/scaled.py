@@ -13,6 +13,7 @@ from eachgrad.forms.patches import Patches
 from eachgrad.forms.ragged import Ragged
 from eachgrad.forms.rows import Rows
 from eachgrad.forms.terms import Part, leaf_of
+from eachgrad.kernels.stock.products import per_sample_view
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Scaled(Form):
         return _absorbed(self.inner, self.units)
 
     def dense(self) -> Tensor:
-        return _times(self.inner.dense(), self.units)
+        grads = self.inner.dense()
+        return grads * per_sample_view(self.units, grads)
 
     def scaled(self, factor: float) -> Form:
         return replace(self, units=self.units * factor)
@@ -88,14 +90,11 @@ def _absorbed(form: Form, units: Tensor) -> Form:
         return replace(form, parts=tuple(parts))
     leaf = leaf_of(form)
     if not isinstance(leaf, (Dense, Outer, Patches, Rows)):
-        return Dense(_times(form.dense(), units))
+        grads = form.dense()
+        return Dense(grads * per_sample_view(units, grads))
     # Kronecker factors tell the gradient from the input, so it is the gradient that is scaled.
     side = leaf.gradient or 0 if isinstance(leaf, (Outer, Patches)) else 0
     waiting = [leaf.tensors()[side]]
     return form.map(
-        lambda t: _times(waiting.pop(), units) if waiting and t is waiting[0] else t
+        lambda t: waiting.pop() * per_sample_view(units, t) if waiting and t is waiting[0] else t
     ).widened()
-
-
-def _times(values: Tensor, units: Tensor) -> Tensor:
-    return values * units.view(-1, *[1] * (values.dim() - 1))

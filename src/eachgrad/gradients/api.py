@@ -11,7 +11,7 @@ from eachgrad.gradients import arguments
 from eachgrad.gradients.arguments import Parameters
 from eachgrad.gradients.backward import Pass
 from eachgrad.gradients.plan import Plan
-from eachgrad.gradients.result import PerSampleGradients, exact_arithmetic
+from eachgrad.gradients.result import PerSampleGradients, exact_arithmetic, last_sum, source_of
 from eachgrad.graph import nodes
 from eachgrad.graph.walk import first_collective
 
@@ -88,15 +88,15 @@ def clipped_sum(
     if keep is not None:  # Before the pass, so that a bad mask does not cost the graph.
         arguments.check_masks(keep, arguments.trainable_parameters(model))
     grads = per_sample(losses, model, retain_graph)
-    if grads._interaction is not None:
+    if (interaction := source_of(grads).interaction) is not None:
         raise SamplesInteract(
-            f"{grads._interaction} uses statistics of the whole batch, so one sample changes the "
+            f"{interaction} uses statistics of the whole batch, so one sample changes the "
             "others' gradients, and clipping bounds nothing. Put the layer in eval mode, or use "
             "GroupNorm, as eachgrad.privacy.replace_batch_norm does."
         )
     grads = grads if keep is None else grads.masked(keep)
     norms = grads.norms()
-    return ClippedSum(grads._last_sum(clipping_weights(norms, bound)), norms)
+    return ClippedSum(last_sum(grads, clipping_weights(norms, bound)), norms)
 
 
 def clipping_weights(norms: Tensor, bound: float) -> Tensor:

@@ -74,9 +74,14 @@ def check_losses(losses: Any) -> None:
         raise InvalidArgument("losses is complex. Pass real losses, such as losses.abs().")
 
 
+def is_scalar(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.dim() == 0
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
 def check_bound(max_norm: Any) -> float:
-    is_number = isinstance(max_norm, Real) or (isinstance(max_norm, Tensor) and max_norm.dim() == 0)
-    if isinstance(max_norm, bool) or not is_number or not 0 < float(max_norm) < math.inf:
+    if not is_scalar(max_norm) or not 0 < float(max_norm) < math.inf:
         raise InvalidArgument(f"max_norm is {max_norm!r}. Give a positive, finite number.")
     return float(max_norm)
 

@@ -17,6 +17,7 @@ from eachgrad.graph import hooks, nodes
 from eachgrad.graph.nodes import Edge, Grads, Node
 from eachgrad.graph.passes import visit_gradients
 from eachgrad.rules.carry import Carry
+from eachgrad.rules.site import SiteVisit
 
 
 class Pass:
@@ -32,10 +33,10 @@ class Pass:
         self._saved = nodes.Saved()
         self._versions: list[tuple[Tensor, int]] = []
         with exact_arithmetic(plan.root.device):
-            self._run(cotangent, retain_graph or plan.needs_graph_afterwards)
+            self.run(cotangent, retain_graph or plan.needs_graph_afterwards)
         del self._saved
 
-    def _run(self, cotangent: Tensor, retain_graph: bool) -> None:
+    def run(self, cotangent: Tensor, retain_graph: bool) -> None:
         plan, graph = self.plan, self.plan.graph
         if graph.root[0] in plan.ownership.shared:  # The losses are a parameter, or a view of one.
             rows = [plan.ownership.start.only(cotangent, n) for n in range(plan.count)]
@@ -58,7 +59,7 @@ class Pass:
                 if scaling and node in rescaled:
                     grads = scaling.rescaled(node, grads)
                 if node in plan.sites:
-                    self._visit(node, grads, scaling.units(node) if scaling else None)
+                    self.visit_site(node, grads, scaling.units(node) if scaling else None)
                 if node in tuned:
                     tuned[node]()
                 return grads if node in rescaled else None
@@ -74,25 +75,21 @@ class Pass:
             )
         self._versions.clear()
 
-    def _visit(self, node: Node, grads: Grads, units: Tensor | None = None) -> None:
+    def visit_site(self, node: Node, grads: Grads, units: Tensor | None = None) -> None:
         if all(grad is None for grad in grads):
             return
         planned, inputs = self.plan.sites[node], self.plan.graph.inputs[node]
-        site = planned.site
-        site._arrive(grads, self._saved)
-        try:
-            for site.slot, compute in planned.rules.items():
-                form = self._kept(site._apply(compute), units)
-                self.forms[inputs[site.slot]].append(form)
+        with SiteVisit(planned.site, grads, self._saved) as visit:
+            for slot, compute in planned.rules.items():
+                form = self.kept(visit.form(slot, compute), units)
+                self.forms[inputs[slot]].append(form)
                 self._versions += [(tensor, tensor._version) for tensor in form.tensors()]
-        finally:
-            site._leave()
         if planned.replayed:
             edges = {slot: inputs[slot] for slot in planned.replayed}
-            self.replays.append(Replay(node, tuple(grads), site._layouts, edges, units))
+            self.replays.append(Replay(node, tuple(grads), planned.layouts, edges, units))
             self._versions += [(grad, grad._version) for grad in grads if grad is not None]
 
-    def _kept(self, form: Form, units: Tensor | None) -> Form:
+    def kept(self, form: Form, units: Tensor | None) -> Form:
         form = form.compacted() if self._compact else form
         return form if units is None else in_units(form, units)
 
@@ -107,14 +104,15 @@ class Pass:
                 for name, edge in plan.targets.items()
                 if edge in arrived and edge not in plan.pulled
             }
-            source = self._source(forms, find_regions(plan, arrived, self.replays))
+            source = self.source(forms, find_regions(plan, arrived, self.replays))
         self.replays = []
-        operations = frozenset(map(nodes.name, plan.graph.order))
-        return PerSampleGradients(source, {}, plan.ownership.interaction, operations)
+        return PerSampleGradients(source, {})
 
-    def _source(self, forms: dict[str, Form], regions: Sequence[Region]) -> GradientSource:
+    def source(self, forms: dict[str, Form], regions: Sequence[Region]) -> GradientSource:
         plan, lazy = self.plan, settle_small_regions(regions, forms)
-        return GradientSource(plan.parameters, plan.count, plan.root.device, forms, lazy)
+        return GradientSource(
+            plan.parameters, plan.count, plan.root.device, forms, lazy, plan.ownership.interaction
+        )
 
     def carry(self) -> dict[Edge, Form]:
         """The form at each parameter and each pulled edge. This uses up ``forms``."""

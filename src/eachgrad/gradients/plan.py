@@ -23,6 +23,7 @@ from eachgrad.rules.site import Site
 @dataclass
 class SitePlan:
     site: Site
+    layouts: dict[int, Layout]  # By output.
     rules: dict[int, Compute] = field(default_factory=dict)  # By slot.
     replayed: list[int] = field(default_factory=list)  # The slots that take the generic path.
 
@@ -53,7 +54,7 @@ class Plan:
         audit(self.graph.order)
         self.may_have_hooks = hooks.may_have_hooks(self.graph)
         hooks.check_parameter_hooks(parameters)
-        self.ownership = self._find_ownership()
+        self.ownership = self.find_ownership()
         self.sites: dict[Node, SitePlan] = {}
         self.carries: dict[Edge, list[tuple[Edge, Carry]]] = {}
         self.pulled: set[Edge] = set()
@@ -75,7 +76,7 @@ class Plan:
     def scaler(self) -> Scaler:
         return partial(Scaling, unscaled=self.ownership.nonlinear)
 
-    def _find_ownership(self) -> Ownership:
+    def find_ownership(self) -> Ownership:
         if spans_ranks(self.graph.root[0]):
             raise EachgradError(
                 "The model is sharded across ranks, where per-sample gradients and private "
@@ -83,7 +84,7 @@ class Plan:
             )
         return Ownership(self.root, self.graph, self._start)
 
-    def _find_carry(self, output: Edge, slot: int) -> Carry | None:
+    def carry_through(self, output: Edge, slot: int) -> Carry | None:
         return find_carry(output, slot) if may_carry(output[0]) else None
 
     def _plan_site(self, node: Node) -> None:
@@ -94,13 +95,11 @@ class Plan:
         layouts = {edge[1]: self.ownership.layouts[edge] for edge in self.graph.edges(node)}
         if all(layout.sole == NOBODY for layout in layouts.values()):
             return
-        plan = self.sites[node] = SitePlan(Site(node, layouts, self.count))
+        plan = self.sites[node] = SitePlan(Site(node, layouts, self.count), layouts)
         for slot in slots:
             plan.site.slot = slot
             if (compute := find_rule(plan.site)) is not None:
                 plan.rules[slot] = compute
-                if not str(getattr(compute, "__module__", "")).startswith("eachgrad."):
-                    plan.site._use_long_pieces()
             else:
                 _refuse_counting_over_the_batch(node, self.count)
                 plan.replayed.append(slot)
@@ -109,7 +108,7 @@ class Plan:
     def _plan_shared(self, node: Node) -> None:
         edges, inputs = self.graph.edges(node), self.graph.inputs[node]
         if self.pulled.isdisjoint(edges):
-            found = {(e, slot): self._find_carry(e, slot) for e in edges for slot in inputs}
+            found = {(e, slot): self.carry_through(e, slot) for e in edges for slot in inputs}
             carries = {key: carry for key, carry in found.items() if carry is not None}
             if len(carries) == len(found):
                 for edge in edges:

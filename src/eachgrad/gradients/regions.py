@@ -110,7 +110,7 @@ class Region:
         values_each = self.size + sum(prod(form.shape) for form in self.seeds.values())
         batchable = not (self.replays or self.holds_samples) and values_each <= _LOOP_ABOVE_VALUES
         batchable = batchable and self._is_simple and self.scaler is None
-        pull = self._repeatable_pull()
+        pull = self.repeatable_pull()
         for samples in base.chunks(self.count, values_each, self.device):
             seeds = {edge: form.select(samples).dense() for edge, form in self.seeds.items()}
             stacked = None
@@ -119,7 +119,7 @@ class Region:
                     stacked = torch.vmap(partial(self._pull_tuple, pull))(tuple(seeds.values()))
             if stacked is None:
                 rows = [
-                    self._one_sample(sample, {e: grads[row] for e, grads in seeds.items()}, pull)
+                    self.one_sample(sample, {e: grads[row] for e, grads in seeds.items()}, pull)
                     for row, sample in enumerate(range(samples.start, samples.stop))
                 ]
                 stacked = [torch.stack(column) for column in zip(*rows, strict=True)]
@@ -150,7 +150,7 @@ class Region:
             grads = [scaling.sums.get(edge) for edge in targets]
         return [_filled(grad, edge) for grad, edge in zip(grads, targets, strict=True)]
 
-    def _repeatable_pull(self) -> Pull:
+    def repeatable_pull(self) -> Pull:
         """``pull``, without a checkpoint's forward pass in each call.
 
         That would take N times the batch, and draw dropout's masks under ``vmap``. The pull is
@@ -180,7 +180,7 @@ class Region:
     def _pull_tuple(self, pull: Pull, grads: tuple[Tensor, ...]) -> list[Tensor]:
         return pull(dict(zip(self.seeds, grads, strict=True)))
 
-    def _one_sample(self, sample: int, seeds: Mapping[Edge, Tensor], pull: Pull) -> list[Tensor]:
+    def one_sample(self, sample: int, seeds: Mapping[Edge, Tensor], pull: Pull) -> list[Tensor]:
         grads = pull(self._entering(sample, seeds))
         is_alone = self.count == 1 or not (self.replays or self.holds_samples)
         if is_alone or all(grad.isfinite().all() for grad in grads):

@@ -1,6 +1,7 @@
 """The result of ``per_sample``: every quantity, from the forms and regions of one pass."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, overload
 
@@ -17,6 +18,7 @@ from eachgrad.kernels.full_precision import full_precision
 from eachgrad.kernels.masking import masked
 from eachgrad.precision import wide_dtype
 
+Weights = Tensor | Mapping[str, Tensor]  # One for each sample, or for each sample and parameter.
 _ALL = slice(None)
 
 
@@ -45,12 +47,14 @@ class GradientSource:
         device: torch.device,
         forms: dict[str, Form],
         regions: Sequence[Region],
+        interaction: str | None,
     ) -> None:
         self.parameters = parameters
         self.count = count
         self.device = device
         self.forms = forms
         self.regions = regions
+        self.interaction = interaction  # An operation that mixes the samples, if the graph has one.
         self.is_last_read = False  # If so, each form's memory is freed as soon as it is read.
         self.is_spent = False
         self.changed: Callable[[str, Form], Form] = lambda _, form: form  # For regions' results.
@@ -69,8 +73,17 @@ class GradientSource:
                 self.forms[name] = change(name, self.forms[name])
         self._note_versions()
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
+    def split_off(self, names: Collection[str]) -> "GradientSource":
+        """Hand over these parameters, and any that share a region with them, for a last read."""
+        part = copy.copy(self)
+        part.regions = [r for r in self.regions if any(name in names for name in r.targets)]
+        taken = [*names, *(name for region in part.regions for name in region.targets)]
+        part.parameters = {name: self.parameters[name] for name in taken}
+        part.forms = {name: self.forms.pop(name) for name in part.parameters if name in self.forms}
+        part._versions = self._versions = []  # It would keep every activation until the end.
+        return part
+
+    def check_readable(self) -> None:
         if self.is_spent:
             raise EachgradError("These gradients were used up by clipping. Call per_sample again.")
         for name, tensor, version in self._versions:
@@ -80,6 +93,10 @@ class GradientSource:
                     "that has since changed in place, such as the batch or a weight. Read them "
                     "before the change, or run the forward pass again."
                 )
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        self.check_readable()
         with exact_arithmetic(self.device), full_precision:
             yield
 
@@ -134,18 +151,10 @@ class PerSampleGradients:
     {'w': tensor([0.6000, 1.8000])}
     """
 
-    def __init__(
-        self,
-        source: GradientSource,
-        keep: Mapping[str, Tensor],
-        interaction: str | None,
-        operations: frozenset[str],
-    ) -> None:
+    def __init__(self, source: GradientSource, keep: Mapping[str, Tensor]) -> None:
         self._source = source
         self._keep = keep
         self._mask_versions = {name: mask._version for name, mask in keep.items()}
-        self._interaction = interaction
-        self._operations = operations
 
     def __len__(self) -> int:
         return self._source.count
@@ -158,6 +167,9 @@ class PerSampleGradients:
 
         Each mask is a bool tensor of its parameter's shape. Parameters without one stay whole.
         """
+        return PerSampleGradients(self._source, self._masks_with(keep))
+
+    def _masks_with(self, keep: Mapping[str, Tensor]) -> dict[str, Tensor]:
         parameters = self._source.parameters
         arguments.check_masks(keep, parameters)
         self._check_masks()
@@ -165,12 +177,14 @@ class PerSampleGradients:
         for name, mask in keep.items():
             mask = mask.to(parameters[name].device)
             masks[name] = masks[name] & mask if name in masks else mask
-        return PerSampleGradients(self._source, masks, self._interaction, self._operations)
+        return masks
 
     def stack(self) -> dict[str, Tensor]:
         """Return ``{name: [N, *shape]}``, whose row n is ``g[n]``. This holds N × P values."""
         with self._reading():
-            stacks = {name: _own(form.dense(), form) for name, form in self._source.whole_forms()}
+            stacks = {
+                name: own_copy(form.dense(), form) for name, form in self._source.whole_forms()
+            }
             return self._complete(stacks, len(self))
 
     @overload
@@ -221,14 +235,9 @@ class PerSampleGradients:
 
     def _written_sums(self, weights: Mapping[str, Any]) -> dict[str, Tensor]:
         forms = self._source.written_out()
-        each = [weights[name].to(form.device, form.dtype) for name, form in forms.items()]
+        each: list[Any] = [_weights_for(form, weights[name]) for name, form in forms.items()]
         sums = dense.weighted_sums([form.grads for form in forms.values()], each)
         return dict(zip(forms, sums, strict=True))
-
-    def _last_sum(self, weights: Tensor | Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """``sum``, with the results in memory that the activations give up. Nothing may follow."""
-        self._source.is_last_read = True
-        return self.sum(weights)
 
     def sum_of_squares(self) -> dict[str, Tensor]:
         """Return ``{name: Σ g[n]²}``, element by element."""
@@ -313,6 +322,34 @@ class PerSampleGradients:
         return results
 
 
+def source_of(grads: PerSampleGradients) -> GradientSource:
+    """The forms behind a result, for eachgrad's other packages. Users have only its methods."""
+    return grads._source
+
+
+def last_sum(grads: PerSampleGradients, weights: Weights) -> dict[str, Tensor]:
+    """``sum``, with the results in memory that the activations give up. Nothing may follow."""
+    grads._source.is_last_read = True
+    return grads.sum(weights)
+
+
+def last_sums(
+    grads: PerSampleGradients, weights: Weights, groups: Iterable[list[str]]
+) -> Iterator[dict[str, Tensor]]:
+    """Yield ``last_sum`` for one group of names after another, so that few sums exist at once."""
+    source = grads._source
+    source.check_readable()
+    done: dict[str, Tensor] = {}  # A region gives all its parameters at once.
+    for group in groups:
+        part = copy.copy(grads)
+        part._source = source.split_off(dict.fromkeys(name for name in group if name not in done))
+        names = part._source.parameters
+        given = {name: weights[name] for name in names} if isinstance(weights, Mapping) else weights
+        done |= last_sum(part, given)
+        yield {name: done.pop(name) for name in group}
+    source.is_spent = True
+
+
 def _weights_for(form: Form, weights: Tensor | None, samples: slice = _ALL) -> Tensor | None:
     if weights is None:
         return None
@@ -326,7 +363,7 @@ def accumulate(sums: dict[str, Tensor], terms: Mapping[str, Tensor]) -> None:
         sums[name] = sums[name].add_(term) if name in sums else term
 
 
-def _own(grads: Tensor, form: Form) -> Tensor:
+def own_copy(grads: Tensor, form: Form) -> Tensor:
     """``grads`` as a contiguous tensor that shares no memory with ``form``."""
     shares = torch._C._is_alias_of(grads, form.tensors()[0])  # type: ignore[attr-defined]
     return grads.clone(memory_format=torch.contiguous_format) if shares else grads.contiguous()

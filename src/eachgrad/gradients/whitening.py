@@ -9,7 +9,7 @@ from torch import Tensor
 
 from eachgrad.forms import Form, moments
 from eachgrad.forms.whitened import Axis, input_axis, input_moments, whitened
-from eachgrad.gradients.result import PerSampleGradients, accumulate, exact_arithmetic
+from eachgrad.gradients.result import PerSampleGradients, accumulate, exact_arithmetic, source_of
 from eachgrad.kernels.full_precision import full_precision
 
 WhitenerState = dict[str, tuple[Tensor, int, int]]
@@ -35,7 +35,7 @@ class Whitener:
     def apply(self, grads: PerSampleGradients) -> None:
         """Change the gradients in place. Any mask applies to the result."""
         if self.matrices:
-            grads._source.transform(self._whitened)
+            source_of(grads).transform(self._whitened)
 
     def _whitened(self, name: str, form: Form) -> Form:
         matrix = self.matrices.get(name)
@@ -51,8 +51,8 @@ class InputMoments:
         self._largest_block = largest_block
 
     def add(self, grads: PerSampleGradients) -> None:
-        with grads._source.reading():
-            for name, form in grads._source.forms.items():
+        with source_of(grads).reading():
+            for name, form in source_of(grads).forms.items():
                 axis = self._axes.get(name) or input_axis(form, self._largest_block)
                 if axis and (found := input_moments(form, axis, self._largest_block)) is not None:
                     self._axes[name] = axis

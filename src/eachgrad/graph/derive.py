@@ -6,6 +6,7 @@ operation works along that dimension, a *route* follows each index, on the host.
 
 import enum
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -169,6 +170,20 @@ def derive(step: NodeStep) -> Routed:
         if nodes.is_custom(step.node):
             raise
         return UNKNOWN  # This torch release saves something else in this node.
+
+
+def withdraw(operation: str) -> None:
+    """Leave an operation to the probe. That would not refuse a BatchNorm, so this still does."""
+    _ROUTES.pop(operation, None)
+    if (derivation := _DERIVATIONS.get(operation)) is None:
+        return
+
+    @derives(operation)
+    def only_interactions(step: NodeStep) -> Verdict:
+        with suppress(Exception):
+            if derivation(step) is INTERACTS:
+                return INTERACTS
+        return UNKNOWN
 
 
 def _derivation(node: Node) -> Derivation | None:

@@ -51,10 +51,10 @@ def operation(node: Node) -> str:
 
 @lru_cache(maxsize=1024)
 def _operation(kind: type) -> str:
-    return "" if issubclass(kind, BackwardCFunction) else _without_overload(kind.__name__)
+    return "" if issubclass(kind, BackwardCFunction) else without_overload(kind.__name__)
 
 
-def _without_overload(node_name: str) -> str:
+def without_overload(node_name: str) -> str:
     return re.sub(r"Backward\d+$", "", node_name)
 
 

@@ -83,12 +83,12 @@ class Ownership:
             return None
         self.probed_below.update(map(nodes.name, claims.mixed.get(UNKNOWN, claims.uses)))
         if edge not in self._probed:
-            self._probe_from(position)
+            self.probe_from(position)
         found = self._probed[edge]
         self.shares_activations |= found is None or found.owners is not None
         return found
 
-    def _probe_from(self, position: int) -> None:
+    def probe_from(self, position: int) -> None:
         graph = self._graph
         rest = (graph.edges(node) for node in graph.order[position:])
         candidates = (edges for edges in rest if not graph.weights.issuperset(edges))

@@ -1,20 +1,17 @@
 """Argument checks that the layers share."""
 
 import math
-from numbers import Integral, Real
+from numbers import Real
 
 from torch import Tensor
 
+from eachgrad.arguments import is_integer
 from eachgrad.errors import InvalidArgument
-
-
-def is_integer(value: object) -> bool:
-    return isinstance(value, int | Integral) and not isinstance(value, bool)
 
 
 def check_counts(place: str, **counts: object) -> None:
     for name, count in counts.items():
-        if not is_integer(count) or count < 1:  # type: ignore[operator]
+        if not is_integer(count) or count < 1:
             raise InvalidArgument(
                 f"{place}: {name} must be an integer of 1 or more, not {count!r}."
             )

@@ -20,8 +20,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from eachgrad.arguments import is_integer
 from eachgrad.errors import InvalidArgument
-from eachgrad.nn._checks import check_counts, is_integer
+from eachgrad.nn._checks import check_counts
 from eachgrad.nn._eager import is_plain_eager
 from eachgrad.precision import cast
 from eachgrad.rules import SHARED, sample_dims

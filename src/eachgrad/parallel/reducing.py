@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from numbers import Integral
 from typing import Any, Literal, get_args
 
 import torch
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from eachgrad.arguments import is_integer
 from eachgrad.errors import InvalidArgument
 from eachgrad.parallel.collectives import AcrossRanks, all_sum, applied, fork, tabulate
 from eachgrad.parallel.dtensor import Spread, from_local, settled, to_local
@@ -158,7 +158,7 @@ def _checked_axes(x: Tensor, dims: int | Iterable[int] | None, mode: Mode) -> li
     listed = range(x.ndim) if dims is None else list(dims) if isinstance(dims, Iterable) else [dims]
     limit = max(x.ndim, 1)  # as in PyTorch, a scalar accepts 0 and -1
     for dim in listed:
-        if not isinstance(dim, Integral) or isinstance(dim, bool) or not -limit <= dim < limit:
+        if not is_integer(dim) or not -limit <= dim < limit:
             raise InvalidArgument(
                 f"reduce: x has shape {list(x.shape)}, so each of dims must be an integer from "
                 f"{-limit} to {limit - 1}, not {dim!r}."

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from eachgrad.gradients.result import accumulate, exact_arithmetic
+from eachgrad.internals import local_part
 from eachgrad.kernels import dense
-from eachgrad.privacy.checks.state import local_part
 from eachgrad.privacy.mechanism import Clipper
-
-Tensors = dict[str, Tensor]
+from eachgrad.privacy.processes import Tensors
 
 
 @dataclass

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from eachgrad.gradients.result import last_sum, source_of
 from eachgrad.gradients.whitening import Whitener
 from eachgrad.privacy import refusals
 from eachgrad.privacy.flow.modes import eagerly
 from eachgrad.privacy.mechanism import Clipper
-from eachgrad.privacy.processes import Processes
+from eachgrad.privacy.processes import Processes, Tensors
 from eachgrad.privacy.tracing.passes import TracedPass
-
-Tensors = dict[str, Tensor]
 
 
 class PassSum(NamedTuple):
@@ -53,14 +52,14 @@ class Summing:
 
     def _sum(self, losses: Tensor) -> PassSum:
         grads = self.processes.per_sample(losses, self.parameters)
-        if grads._interaction is not None and len(losses) > 1:
-            raise refusals.mixing_in_graph(grads._interaction)
+        if (interaction := source_of(grads).interaction) is not None and len(losses) > 1:
+            raise refusals.mixing_in_graph(interaction)
         self.whitener.apply(grads)
         grads = grads.masked(self.keep) if self.keep else grads
         if self.clipper is None:
             ones = torch.ones_like(losses)
-            return PassSum(grads._last_sum(ones), losses.detach(), ones)
-        sums, norms = self.clipper.sum(self.processes.adding(grads))
+            return PassSum(last_sum(grads, ones), losses.detach(), ones)
+        sums, norms = self.clipper.sum(grads, self.processes.sum_for_step)
         return PassSum(sums, losses.detach(), norms)
 
 

@@ -29,11 +29,10 @@ from eachgrad.privacy.mechanism.noise import PastNoise
 from eachgrad.privacy.mechanism.tally import Released
 from eachgrad.privacy.partial_gradient import PartialGradient
 from eachgrad.privacy.pass_sum import PassSum, Summing
-from eachgrad.privacy.processes import Processes
+from eachgrad.privacy.processes import Processes, Tensors
 from eachgrad.privacy.tracing.passes import TracedPass, begin, running
 from eachgrad.privacy.tracing.tracer import Tracer
 
-Tensors = dict[str, Tensor]
 Forward = Callable[[], Tensor]
 
 

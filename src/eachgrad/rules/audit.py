@@ -25,7 +25,7 @@ from eachgrad.graph.nodes import Edge, Node
 from eachgrad.rules import registry
 from eachgrad.rules.audit_cases import CASES, DEVICE_CASES, Operands
 from eachgrad.rules.carry import find_carry
-from eachgrad.rules.site import Site
+from eachgrad.rules.site import Site, SiteVisit
 
 _SAMPLES = 2
 _TOLERANCE = {torch.float64: 1e-8, torch.float32: 2e-2}  # A device may round float32 to TF32.
@@ -82,8 +82,8 @@ def _rule_agrees(trial: _NodeTrial) -> bool:
     site = Site(trial.step.node, {trial.step.output: trial.step.layout}, _SAMPLES)
     site.slot = trial.step.slot
     compute = registry.find_rule(site)
-    site._arrive(trial.grads, nodes.Saved())
-    return compute is None or trial.is_met_by(site._apply(compute).dense())
+    with SiteVisit(site, trial.grads, nodes.Saved()) as visit:
+        return compute is None or trial.is_met_by(visit.form(site.slot, compute).dense())
 
 
 def _derivation_agrees(trial: _NodeTrial) -> bool:
@@ -159,9 +159,7 @@ def _withdraw(operation: str, faults: list[str]) -> None:
     if "carry" in faults:
         _without_carry.add(operation)
     if "derivation" in faults:
-        derive._ROUTES.pop(operation, None)
-        if (derivation := derive._DERIVATIONS.get(operation)) is not None:
-            derive.derives(operation)(_only_interactions(derivation))
+        derive.withdraw(operation)
     if faults:
         warnings.warn(
             f"torch {torch.__version__} is newer than eachgrad has been tested with, and what "
@@ -170,15 +168,3 @@ def _withdraw(operation: str, faults: list[str]) -> None:
             f"torch {'.'.join(map(str, releases.NEWEST_TESTED))}.",
             stacklevel=2,
         )
-
-
-def _only_interactions(derivation: derive.Derivation) -> derive.Derivation:
-    """A probe can find the layout, but would not refuse a BatchNorm in training mode."""
-
-    def doubted(step: derive.NodeStep) -> derive.Verdict:
-        with suppress(Exception):
-            if derivation(step) is derive.INTERACTS:
-                return derive.INTERACTS
-        return derive.UNKNOWN
-
-    return doubted

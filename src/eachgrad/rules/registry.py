@@ -83,15 +83,18 @@ def rule(
 def withdraw_rules(operation: str) -> None:
     """Leave every overload of one of torch's operations, such as ``Mul``, to the generic path."""
     for key in [*_RULES]:
-        if isinstance(key[0], str) and nodes._without_overload(key[0]) == operation:
+        if isinstance(key[0], str) and nodes.without_overload(key[0]) == operation:
             del _RULES[key]
 
 
 def find_rule(site: Site) -> Compute | None:
+    """The newest rule that applies at ``site.slot``. The site is made ready for it."""
     name = nodes.name(site.node)
     for key in ((nodes.function_class(site.node), site.slot), (name, site.slot), (name, None)):
         for candidate in _RULES.get(key, ()):  # type: ignore[arg-type]
             if candidate.applies_to(site):
+                if not str(getattr(candidate.compute, "__module__", "")).startswith("eachgrad."):
+                    site._use_long_pieces()
                 return candidate.compute
     return None
 

@@ -1,7 +1,7 @@
 """What a rule is given."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -196,11 +196,24 @@ class Site:
         axis = self._layouts[output].axis(shape)
         return axis and (axis[0] - len(shape), axis[1])
 
-    def _arrive(self, grads: Sequence[Tensor | None], saved: nodes.Saved) -> None:
-        self.grads, self._saved = tuple(map(_dense, grads)), saved
 
-    def _leave(self) -> None:
-        self.grads, self._saved, self._finished, self._memo = (), None, None, {}
+class SiteVisit:
+    """Within the block, a site holds the gradients of a pass, and its rules can be applied."""
+
+    def __init__(self, site: Site, grads: Sequence[Tensor | None], saved: nodes.Saved) -> None:
+        self._site = site
+        site.grads, site._saved = tuple(map(_dense, grads)), saved
+
+    def __enter__(self) -> Self:
+        return self
+
+    def form(self, slot: int, compute: Callable[[Site], Form]) -> Form:
+        self._site.slot = slot
+        return self._site._apply(compute)
+
+    def __exit__(self, *_: object) -> None:
+        site = self._site
+        site.grads, site._saved, site._finished, site._memo = (), None, None, {}
 
 
 def _dense(value: Any) -> Any:

@@ -12,13 +12,19 @@ from eachgrad.forms import Form, Ragged, Scaled, base
 from eachgrad.gradients.api import one_process
 from eachgrad.gradients.backward import Pass
 from eachgrad.gradients.regions import Pull, Region, Replay
-from eachgrad.gradients.result import GradientSource, PerSampleGradients, exact_arithmetic
+from eachgrad.gradients.result import (
+    GradientSource,
+    PerSampleGradients,
+    exact_arithmetic,
+    source_of,
+)
 from eachgrad.graph import nodes
+from eachgrad.graph.families.dtensor import DTENSOR_NODES
 from eachgrad.graph.nodes import Edge, Grads, Node
 from eachgrad.graph.walk import is_collective, spans_ranks
 from eachgrad.kernels.devices import chunk_values
 from eachgrad.parallel.dtensor import Spread, gathered, to_local
-from eachgrad.parallel.per_sample.plan import DTENSOR_NODES, ShardedPlan
+from eachgrad.parallel.per_sample.plan import ShardedPlan
 from eachgrad.parallel.per_sample.result import ShardedGradients
 from eachgrad.parallel.ranks import Ranks
 
@@ -36,21 +42,21 @@ def run_sharded(losses: Tensor, parameters: Mapping[str, Tensor], **options: boo
 class _ShardedPass(Pass):
     plan: ShardedPlan
 
-    def _visit(self, node: Node, grads: Grads, units: Tensor | None = None) -> None:
+    def visit_site(self, node: Node, grads: Grads, units: Tensor | None = None) -> None:
         if nodes.name(node) in DTENSOR_NODES or any(isinstance(grad, DTensor) for grad in grads):
             raise EachgradError(
                 f"The samples meet a parameter in {nodes.name(node)}, an operation on DTensors "
                 "outside the sharded model. Move it into the model's forward method, or compute it "
                 "on plain tensors from full_tensor()."
             )
-        super()._visit(node, grads, units)
+        super().visit_site(node, grads, units)
 
-    def _kept(self, form: Form, units: Tensor | None) -> Form:
+    def kept(self, form: Form, units: Tensor | None) -> Form:
         """Buckets and units differ from rank to rank, so neither may reach a collective."""
-        form = super()._kept(form.padded() if isinstance(form, Ragged) else form, units)
+        form = super().kept(form.padded() if isinstance(form, Ragged) else form, units)
         return form.widened() if isinstance(form, Scaled) else form
 
-    def _source(self, forms: dict[str, Form], regions: Sequence[Region]) -> GradientSource:
+    def source(self, forms: dict[str, Form], regions: Sequence[Region]) -> GradientSource:
         plan = self.plan
         ranks, spreads = (
             plan.ranks,
@@ -63,10 +69,12 @@ class _ShardedPass(Pass):
         in_step = [
             _ShardedRegion(**vars(region), spreads=spreads, ranks=ranks) for region in regions
         ]
-        return GradientSource(local, plan.count, plan.root.device, forms, in_step)
+        return GradientSource(
+            local, plan.count, plan.root.device, forms, in_step, plan.ownership.interaction
+        )
 
     def gradients(self) -> PerSampleGradients:
-        return ShardedGradients(super().gradients(), self.plan.parameters)
+        return ShardedGradients(source_of(super().gradients()), {}, self.plan.parameters)
 
 
 @dataclass
@@ -87,7 +95,7 @@ class _ShardedRegion(Region):
             self.count, self.holds_samples, replays=self.replays, members=others
         ).can_sum_first
 
-    def _repeatable_pull(self) -> Pull:
+    def repeatable_pull(self) -> Pull:
         return self.pull
 
     def pull(self, seeds: Mapping[Edge, Tensor]) -> list[Tensor]:
@@ -98,7 +106,7 @@ class _ShardedRegion(Region):
         pairs = zip(self.targets.values(), grads, strict=True)
         return [spreads[edge].own_part(grad) if edge in spreads else grad for edge, grad in pairs]
 
-    def _one_sample(self, sample: int, seeds: Mapping[Edge, Tensor], pull: Pull) -> list[Tensor]:
+    def one_sample(self, sample: int, seeds: Mapping[Edge, Tensor], pull: Pull) -> list[Tensor]:
         """A NaN makes the engine repeat a call, so it is contained before anything is sent."""
         entering = dict(seeds)
         for replay in self.replays:
@@ -115,7 +123,7 @@ class _ShardedRegion(Region):
         )
         grads, failure = [], None
         try:
-            grads = alone._one_sample(sample, {}, alone.pull)
+            grads = alone.one_sample(sample, {}, alone.pull)
         except NotSeparable as error:
             failure = error
         failed = torch.tensor(failure is not None)

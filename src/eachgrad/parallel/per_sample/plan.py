@@ -11,6 +11,7 @@ from eachgrad.errors import EachgradError
 from eachgrad.forms import Form, Piece, move
 from eachgrad.gradients.plan import Plan
 from eachgrad.graph import derive, nodes
+from eachgrad.graph.families.dtensor import in_place
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.ownership import Ownership
 from eachgrad.graph.scaling import Scaler
@@ -23,18 +24,7 @@ from eachgrad.parallel.ranks import Ranks, digest
 from eachgrad.parallel.reducing import BestOfRanks
 from eachgrad.rules.carry import Carry
 
-DTENSOR_NODES = (
-    "RedistributeBackward",
-    "NestedRedistributeBackward",
-    "_ToTorchTensorBackward",
-    "_FromTorchTensorBackward",
-)
-
-
-@derive.derives(AllSum, Fork, BestOfRanks, FromLocal, ToLocal, *DTENSOR_NODES)
-def _in_place(step: derive.NodeStep) -> derive.Verdict:
-    """Where the samples themselves are sharded, the lengths differ and this gives no answer."""
-    return step.to(step.dim)
+derive.derives(AllSum, Fork, BestOfRanks, FromLocal, ToLocal)(in_place)
 
 
 @derive.derives(Gather, Take)
@@ -57,7 +47,7 @@ def _ranks_of(node: Node, device: torch.device) -> list[Ranks]:
 
 
 class _DerivedOwnership(Ownership):
-    def _probe_from(self, position: int) -> None:
+    def probe_from(self, position: int) -> None:
         raise EachgradError(
             f"Cannot tell which sample owns what below {', '.join(sorted(self.probed_below))}. One "
             "process would find out with extra backward passes, but the ranks of a sharded model "
@@ -111,11 +101,11 @@ class ShardedPlan(Plan):
             found = found or differ or told
         return found
 
-    def _find_ownership(self) -> Ownership:
+    def find_ownership(self) -> Ownership:
         self._collectives = [node for node in self.graph.all_nodes if is_collective(node)]
         return _DerivedOwnership(self.root, self.graph)
 
-    def _find_carry(self, output: Edge, slot: int) -> Carry | None:
+    def carry_through(self, output: Edge, slot: int) -> Carry | None:
         """The form at a DTensor parameter is that of its local tensor."""
         node = output[0]
         kind, source = nodes.function_class(node), node.next_functions[slot]
@@ -127,7 +117,7 @@ class ShardedPlan(Plan):
             return lambda form: Summed(move(form, piece), partition.ranks)
         if kind is ToLocal:
             return _unchanged if source in self.sharded_targets else None
-        return super()._find_carry(output, slot)
+        return super().carry_through(output, slot)
 
     @cached_property
     def sharded_targets(self) -> dict[Edge, DTensor]:

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from eachgrad.errors import EachgradError
 from eachgrad.gradients import PerSampleGradients, arguments
+from eachgrad.gradients.result import GradientSource
 from eachgrad.kernels.masking import masked
 from eachgrad.parallel.dtensor import Spread
 from eachgrad.parallel.ranks import Ranks, checksum
@@ -21,15 +22,18 @@ class ShardedGradients(PerSampleGradients):
     Norms and inner products are over the whole model, and are plain tensors.
     """
 
-    def __init__(self, local: PerSampleGradients, parameters: Mapping[str, Tensor]) -> None:
-        super().__init__(local._source, local._keep, local._interaction, local._operations)
+    def __init__(
+        self, local: GradientSource, keep: Mapping[str, Tensor], parameters: Mapping[str, Tensor]
+    ) -> None:
+        super().__init__(local, keep)
         self._parameters = parameters
         self._spreads = {n: Spread.of(p) for n, p in parameters.items() if isinstance(p, DTensor)}
         self._checksums = self._weight_checksums()
 
     def masked(self, keep: Mapping[str, Tensor]) -> PerSampleGradients:
         arguments.check_masks(keep, self._parameters)
-        result = ShardedGradients(super().masked(self._own_parts(keep)), self._parameters)
+        masks = self._masks_with(self._own_parts(keep))
+        result = ShardedGradients(self._source, masks, self._parameters)
         result._checksums = self._checksums
         return result
 

@@ -46,18 +46,21 @@ class Phase(NamedTuple):
         return events.SelfComposedDpEvent(step, self.steps)
 
 
+def checked_phase(noise_multiplier: object, sample_rate: object, steps: object) -> Phase:
+    return Phase(
+        arguments.not_negative("noise_multiplier", noise_multiplier),
+        arguments.sample_rate(sample_rate),
+        arguments.count("steps", steps, least=0),
+    )
+
+
 def epsilon_for(*, noise_multiplier: float, sample_rate: float, steps: int, delta: float) -> float:
     """Return an upper bound on the ε of ``steps`` steps of DP-SGD. Zero noise gives ``inf``.
 
     >>> round(epsilon_for(noise_multiplier=1.54, sample_rate=0.02, steps=2000, delta=1e-5), 3)
     2.753
     """
-    phase = Phase(
-        arguments.not_negative("noise_multiplier", noise_multiplier),
-        arguments.sample_rate(sample_rate),
-        arguments.count("steps", steps, least=0),
-    )
-    return composed_epsilon([phase], delta)
+    return composed_epsilon([checked_phase(noise_multiplier, sample_rate, steps)], delta)
 
 
 def noise_for(*, epsilon: float, sample_rate: float, steps: int, delta: float) -> float:

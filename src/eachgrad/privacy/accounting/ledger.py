@@ -4,8 +4,7 @@ import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from eachgrad import arguments
-from eachgrad.privacy.accounting import Phase, composed_epsilon
+from eachgrad.privacy.accounting import Phase, checked_phase, composed_epsilon
 
 
 class Ledger:
@@ -16,7 +15,7 @@ class Ledger:
     """
 
     def __init__(self, own: str | None = None) -> None:
-        self._own = own or uuid.uuid4().hex  # The ranks of one run share it.
+        self.own = own or uuid.uuid4().hex  # The ranks of one run share it.
         self._runs: dict[str, list[Phase]] = {}
         self._steps = 0  # Each step asks for it, and a schedule's history grows with every step.
 
@@ -29,7 +28,7 @@ class Ledger:
         return self._steps
 
     def charge(self, event: Phase) -> None:
-        run = self._runs.setdefault(self._own, [])
+        run = self._runs.setdefault(self.own, [])
         self._steps += event.steps
         if run and run[-1]._replace(steps=event.steps) == event:
             event = event._replace(steps=event.steps + run.pop().steps)
@@ -53,11 +52,3 @@ class Ledger:
 
 def _steps(phases: Iterable[Phase]) -> int:
     return sum(phase.steps for phase in phases)
-
-
-def checked_phase(noise_multiplier: object, sample_rate: object, steps: object) -> Phase:
-    return Phase(
-        arguments.not_negative("noise_multiplier", noise_multiplier),
-        arguments.sample_rate(sample_rate),
-        arguments.count("steps", steps, least=0),
-    )

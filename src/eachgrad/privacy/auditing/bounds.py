@@ -11,12 +11,10 @@ from functools import cache, lru_cache
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from eachgrad.privacy import dependencies
 from eachgrad.privacy.accounting import Phase, composed_epsilon, composition
-
-Floats = NDArray[np.float64]
+from eachgrad.privacy.accounting.composition import Floats
 
 _THRESHOLD_RATIO = 4  # Each threshold has a quarter of the last one's false positives.
 _LARGEST_EPSILON = 100.0  # The search for less noise ends beyond this.

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from eachgrad.errors import SamplesInteract
+from eachgrad.internals import local_part
 from eachgrad.precision import widened
 from eachgrad.privacy import refusals
-from eachgrad.privacy.checks.state import NO_WRITES, Snapshot, Writes, local_part
+from eachgrad.privacy.checks.state import NO_WRITES, Snapshot, Writes
 from eachgrad.privacy.data.collation import Collated
 from eachgrad.privacy.flow import marks as mk
 from eachgrad.privacy.flow.log import PassLog

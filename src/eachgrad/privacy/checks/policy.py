@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from eachgrad.privacy.checks.comparison import BatchComparison
 from eachgrad.privacy.checks.passes import FollowedPass, LossProgram
 from eachgrad.privacy.checks.state import attributes_restored
+from eachgrad.privacy.checks.steadying import woken
 from eachgrad.privacy.checks.trials import GROUP, Trials
 from eachgrad.privacy.data.batches import Records
 from eachgrad.privacy.data.collation import Record
@@ -134,7 +135,7 @@ class Policy:
                 return compare(losses_of, False)
             return due.run(comparison)
 
-        with self._processes.awakened(parameters), attributes_restored(self._model):
+        with self._processes.altered(parameters, woken), attributes_restored(self._model):
             for losses_of in program.variants():
                 for widens in (True, False):
                     try:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from eachgrad.internals import local_part
 from eachgrad.privacy.containers import tensors_in
 from eachgrad.privacy.flow.shadows import is_followable
 
@@ -84,11 +85,6 @@ def _same_values(first: Tensor | None, second: Tensor | None) -> bool:
 def _sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     entries = tensor.to_sparse_coo().coalesce()
     return entries.indices(), entries.values()
-
-
-def local_part(tensor: Tensor) -> Tensor:
-    """A DTensor's shard, or any other tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def _memory(tensor: Tensor) -> int:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from eachgrad.graph import nodes
 from eachgrad.precision import widened
-from eachgrad.privacy.checks.state import local_part
 from eachgrad.privacy.flow.modes import FunctionMode, Modes, OperatorMode
 from eachgrad.privacy.flow.operation import operator_of
 from eachgrad.privacy.flow.places import Place
@@ -142,17 +141,3 @@ def woken(weight: Tensor, generator: torch.Generator) -> Tensor | None:
         scaled: Tensor = values * 0.5 * (len(weight) / weight.numel() if weight.ndim else 1) ** 0.5
         return scaled
     return weight / size if size > _SATURATING and weight.ndim < 2 else None
-
-
-@contextmanager
-def awakened(parameters: Mapping[str, Tensor]) -> Iterator[None]:
-    generator, originals = torch.Generator().manual_seed(0), []
-    try:
-        for tensor in (local_part(parameter).detach() for parameter in parameters.values()):
-            if (values := woken(tensor, generator)) is not None:
-                originals.append((tensor, tensor.clone()))
-                tensor.copy_(values)
-        yield
-    finally:
-        for tensor, original in reversed(originals):
-            tensor.copy_(original)

@@ -15,7 +15,7 @@ from eachgrad.privacy.data.batches import Records
 from eachgrad.privacy.data.extremes import copied
 from eachgrad.privacy.hosted.withheld import Withheld
 from eachgrad.privacy.randomness import seeded
-from eachgrad.privacy.trainer.public_batches import _shares_records
+from eachgrad.privacy.trainer.public_batches import shares_records
 
 BATCH = Withheld("a training batch")
 _COPIES = 3
@@ -93,7 +93,7 @@ def require_loader(name: str, loader: object) -> None:
 
 def require_held_out(name: str, evaluated: Any, trained: Any) -> None:
     """Metrics on the training records would be raw training values."""
-    if evaluated is not None and _shares_records(evaluated, trained):
+    if evaluated is not None and shares_records(evaluated, trained):
         raise InvalidArgument(
             f"{name} holds training records, so its metrics would be logged with no noise, and ε "
             "would not cover them. Evaluate on other records."

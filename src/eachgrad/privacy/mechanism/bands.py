@@ -9,11 +9,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from eachgrad.privacy import dependencies
-
-Floats = NDArray[np.float64]
+from eachgrad.privacy.accounting.composition import Floats
 
 MOST_BANDS = 1024
 _HORIZON = 2**14  # By then w has settled, and a longer run's best c is nearly the same.

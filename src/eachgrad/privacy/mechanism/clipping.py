@@ -1,7 +1,7 @@
 """Bounding each record's contribution to the sum."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -12,6 +12,7 @@ from eachgrad import arguments
 from eachgrad.errors import InvalidArgument
 from eachgrad.gradients import PerSampleGradients
 from eachgrad.gradients.api import clipping_weights
+from eachgrad.gradients.result import Weights, last_sum
 
 _KINDS = ("flat", "per_layer", "automatic", "adaptive")
 _STABILITY = 0.01  # γ of automatic clipping (Bu, Wang, Zha and Karypis, 2023).
@@ -82,16 +83,20 @@ class Clipper:
                 f"keys them. Missing: {missing}. Not held by the optimiser: {unknown}."
             )
 
-    def sum(self, grads: PerSampleGradients) -> tuple[dict[str, Tensor], Tensor]:
+    def sum(
+        self,
+        grads: PerSampleGradients,
+        add_up: Callable[[PerSampleGradients, Weights], dict[str, Tensor]] = last_sum,
+    ) -> tuple[dict[str, Tensor], Tensor]:
         """Return the clipped sum, and the norms [N] before clipping. This uses up ``grads``.
 
         A record whose norm is not finite has weight zero.
         """
         if self.kind == "per_layer":
             weights, norms = self.weights_by_layer(grads.norms(by_parameter=True))
-            return grads._last_sum(weights), norms
+            return add_up(grads, weights), norms
         norms = grads.norms()
-        return grads._last_sum(self._weights(norms)), norms
+        return add_up(grads, self._weights(norms)), norms
 
     def weights_by_layer(self, layers: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
         """From each parameter's norms [N], return its weights [N], and the whole norms."""

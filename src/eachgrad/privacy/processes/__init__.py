@@ -2,20 +2,22 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from eachgrad.errors import SamplesInteract
 from eachgrad.gradients import PerSampleGradients
 from eachgrad.gradients.api import Topology, run_pass
-from eachgrad.privacy.checks.steadying import awakened
+from eachgrad.gradients.result import Weights, last_sum
+from eachgrad.internals import local_part
 from eachgrad.privacy.data.batches import Records
 from eachgrad.privacy.mechanism.keystream import Stream
 
 Tensors = dict[str, Tensor]
-Weights = Tensor | Mapping[str, Tensor]  # One for each record, or for each record and parameter.
+Change = Callable[[Tensor, torch.Generator], Tensor | None]  # A weight's new values, if any.
 # From sums, parameters, a stream and masks, to gradients.
 AddNoise = Callable[[Tensors, Tensors, Stream, Tensors], Tensors]
 
@@ -78,17 +80,27 @@ class Processes:
         given = losses, self.leaves(parameters), self.topology
         return run_pass(*given, retain_graph=False, compact=compact).gradients()
 
-    def awakened(self, parameters: Mapping[str, Tensor]) -> AbstractContextManager[None]:
-        """Within the block, this process's passes meet no weight that silences a path."""
-        return awakened(parameters)
+    @contextmanager
+    def altered(self, parameters: Mapping[str, Tensor], change: Change) -> Iterator[None]:
+        """Within the block, this process's passes meet the weights that ``change`` gives."""
+        generator, originals = torch.Generator().manual_seed(0), []
+        try:
+            for tensor in (local_part(parameter).detach() for parameter in parameters.values()):
+                if (values := change(tensor, generator)) is not None:
+                    originals.append((tensor, tensor.clone()))
+                    tensor.copy_(values)
+            yield
+        finally:
+            for tensor, original in reversed(originals):
+                tensor.copy_(original)
 
     def last_sums(self, grads: PerSampleGradients, weights: Weights) -> Iterator[Tensors]:
         """Weighted sums of this process's records, in pieces that fit. It uses up ``grads``."""
-        yield grads._last_sum(weights)
+        yield last_sum(grads, weights)
 
-    def adding(self, grads: PerSampleGradients) -> PerSampleGradients:
-        """The same, for clipping. Its last sum may go straight into the step's total."""
-        return grads
+    def sum_for_step(self, grads: PerSampleGradients, weights: Weights) -> Tensors:
+        """The clipped sum, less any part that has gone straight into the step's total."""
+        return last_sum(grads, weights)
 
     def anywhere(self, *facts: bool) -> list[bool]:
         """Whether each fact holds in any of the processes that share a model, and so its passes."""

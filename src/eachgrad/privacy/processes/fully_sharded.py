@@ -4,7 +4,6 @@ The clipped sums are reduce-scattered a few parameters at a time, so a rank keep
 the total. It adds noise to those alone, from its own part of the key's stream.
 """
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,18 +17,17 @@ from torch.distributed.tensor import DTensor
 from eachgrad.errors import EachgradError, InvalidArgument, NotSeparable
 from eachgrad.gradients import PerSampleGradients
 from eachgrad.gradients.api import one_process
+from eachgrad.gradients.result import Weights, last_sums, source_of
+from eachgrad.internals import local_part
 from eachgrad.parallel.dtensor import Spread
 from eachgrad.parallel.fsdp import units
 from eachgrad.parallel.fsdp.exchange import ShardExchange
 from eachgrad.parallel.fsdp.gathering import Gathering
-from eachgrad.parallel.fsdp.sums import last_sums
 from eachgrad.parallel.ranks import Ranks
 from eachgrad.parallel.state_dicts import whole_states
-from eachgrad.privacy.checks.state import local_part
-from eachgrad.privacy.checks.steadying import awakened, woken
 from eachgrad.privacy.data.batches import Records
 from eachgrad.privacy.mechanism.keystream import Stream
-from eachgrad.privacy.processes import AddNoise, Tensors, Weights
+from eachgrad.privacy.processes import AddNoise, Change, Tensors
 from eachgrad.privacy.processes.several import SeveralProcesses
 
 _PARTS = 2**31  # Of a stream, shared out among the shards.
@@ -124,36 +122,31 @@ class FullyShardedProcesses(SeveralProcesses):
         return {name: self._now.gathering.leaf(p) for name, p in parameters.items()}
 
     @contextmanager
-    def awakened(self, parameters: Mapping[str, Tensor]) -> Iterator[None]:
+    def altered(self, parameters: Mapping[str, Tensor], change: Change) -> Iterator[None]:
         trained = set(map(id, parameters.values()))
 
-        def wake(parameter: Tensor, whole: Tensor) -> None:
+        def alter(parameter: Tensor, whole: Tensor) -> None:
             generator = torch.Generator().manual_seed(0)  # The same each time that it is gathered.
-            if id(parameter) in trained and (values := woken(whole, generator)) is not None:
+            if id(parameter) in trained and (values := change(whole, generator)) is not None:
                 whole.copy_(values)
 
-        with awakened(_plain(parameters)), self._now.gathering.altered(wake):
+        with super().altered(_plain(parameters), change), self._now.gathering.altered(alter):
             yield
 
     def last_sums(self, grads: PerSampleGradients, weights: Weights) -> Iterator[Tensors]:
-        return last_sums(grads, weights, ([name] for name in grads._source.parameters))
+        return last_sums(grads, weights, ([name] for name in source_of(grads).parameters))
 
-    def adding(self, grads: PerSampleGradients) -> PerSampleGradients:
-        def last_sum(weights: Weights) -> Tensors:
-            """Return only the sums of parameters that are not sharded."""
-            groups = list(map(list, self._now.groups))
-            rest = grads._source.parameters.keys() - {name for group in groups for name in group}
-            pieces = last_sums(grads, weights, [*groups, list(rest)])
-            try:
-                for number in range(len(groups)):
-                    self._hand_in(number, next(pieces))
-                return next(pieces)
-            except NotSeparable as error:  # The run would add these records a second time.
-                raise EachgradError(str(error)) from error
-
-        streaming = copy.copy(grads)
-        vars(streaming)["_last_sum"] = last_sum
-        return streaming
+    def sum_for_step(self, grads: PerSampleGradients, weights: Weights) -> Tensors:
+        """Return only the sums of parameters that are not sharded."""
+        groups = list(map(list, self._now.groups))
+        rest = source_of(grads).parameters.keys() - {name for group in groups for name in group}
+        pieces = last_sums(grads, weights, [*groups, list(rest)])
+        try:
+            for number in range(len(groups)):
+                self._hand_in(number, next(pieces))
+            return next(pieces)
+        except NotSeparable as error:  # The run would add these records a second time.
+            raise EachgradError(str(error)) from error
 
     def _hand_in(self, number: int, sums: Tensors) -> None:
         group = self._now.groups[number]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from eachgrad.errors import EachgradError
-from eachgrad.privacy.checks.state import local_part
+from eachgrad.internals import local_part
 from eachgrad.privacy.flow.shadows import is_followable
 from eachgrad.privacy.trainer.averages import PREFIX
 

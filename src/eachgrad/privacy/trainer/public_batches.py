@@ -101,14 +101,14 @@ class PublicBatches:
         return moments.whitener(self._whitening.damping)
 
     def _refuse_private(self, public: Any) -> None:
-        if _shares_records(public, self._dataset):
+        if shares_records(public, self._dataset):
             raise InvalidArgument(
                 "whiten was given private records. They would steer every update without noise, "
                 "and ε would not hold. Use public data, or synthetic inputs such as noise."
             )
 
 
-def _shares_records(public: Any, private: Any) -> bool:
+def shares_records(public: Any, private: Any) -> bool:
     """By identity and by address, so that no record is read. A copy is therefore missed."""
     (public, chosen), (private, kept) = _root(public), _root(private)
     if public is private:

@@ -19,6 +19,7 @@ from eachgrad.curvature.pullback import pulled_back
 from eachgrad.curvature.stacks import Stack
 from eachgrad.errors import InvalidArgument
 from eachgrad.forms import Dense, Form, combine
+from eachgrad.gradients.result import source_of
 from eachgrad.graph.nodes import Edge
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def _added(parts: Iterable[tuple[str, Form]]) -> dict[str, Form]:
 
 
 def _whole(jacobian: Jacobian, cotangent: Tensor) -> Iterator[tuple[str, Form]]:
-    return jacobian.per_sample(cotangent)._source.whole_forms()
+    return source_of(jacobian.per_sample(cotangent)).whole_forms()
 
 
 def _recorded(jacobian: Jacobian, cotangent: Tensor) -> Iterator[tuple[str, Form]]:

@@ -23,10 +23,10 @@ def L_op(
     ys: OneOrMore, xs: OneOrMore, ws: OneOrMore, retain_graph: bool = True, detach: bool = True
 ) -> tuple[Tensor, ...]:
     """Return ``Jᵀ ws`` for the Jacobian of ``ys`` by ``xs``: one tensor for each of ``xs``."""
-    return _product(ys, xs, ws, retain_graph, detach)
+    return vector_product(ys, xs, ws, retain_graph, detach)
 
 
-def _product(
+def vector_product(
     ys: OneOrMore,
     xs: OneOrMore,
     ws: OneOrMore,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from eachgrad.compat.backpack.hessianfree.lop import L_op, OneOrMore, _product, as_tuple
+from eachgrad.compat.backpack.hessianfree.lop import L_op, OneOrMore, as_tuple, vector_product
 
 __all__ = ["R_op", "jacobian_vector_product"]
 
@@ -14,7 +14,7 @@ def R_op(
     """Return ``J vs`` for the Jacobian of ``ys`` by ``xs``: one tensor for each of ``ys``."""
     outputs = as_tuple(ys)
     dummies = [torch.zeros_like(y, requires_grad=True) for y in outputs]
-    transposed = _product(outputs, xs, dummies, retain_graph, detach=False, linear=detach)
+    transposed = vector_product(outputs, xs, dummies, retain_graph, detach=False, linear=detach)
     return L_op(transposed, dummies, vs, detach=detach)
 
 

@@ -5,8 +5,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy.accounting import Phase, calibrate, composed_epsilon, renyi_epsilon
-from eachgrad.privacy.accounting.ledger import Ledger, checked_phase
+from eachgrad.privacy.accounting import (
+    Phase,
+    calibrate,
+    checked_phase,
+    composed_epsilon,
+    renyi_epsilon,
+)
+from eachgrad.privacy.accounting.ledger import Ledger
 
 __all__ = ["IAccountant"]
 
@@ -56,7 +62,7 @@ class IAccountant:
     def _own_steps(self) -> int:
         """Those that were not loaded from another run."""
         ledger = self._settled()
-        return sum(steps for *_, steps in ledger.entries().get(ledger._own, []))
+        return sum(steps for *_, steps in ledger.entries().get(ledger.own, []))
 
     def _rename(self, name: str) -> None:
         """Charge later steps under a name that all ranks share, so their checkpoints agree."""

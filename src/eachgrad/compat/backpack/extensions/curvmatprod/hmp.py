@@ -1,6 +1,7 @@
 from eachgrad.compat.backpack._backward import Backward
 from eachgrad.compat.backpack._losses import Loss
 from eachgrad.compat.backpack.extensions.curvmatprod.base import MatrixProducts, Terms
+from eachgrad.curvature.second_order import product_at
 
 __all__ = ["HMP"]
 
@@ -13,4 +14,4 @@ class HMP(MatrixProducts):
 
     def _terms(self, backward: Backward, losses: list[Loss]) -> Terms:
         hessians = [loss.hessian(backward.parameters) for loss in losses]
-        return lambda edge, _: [hessian._product_at(edge) for hessian in hessians]
+        return lambda edge, _: [product_at(hessian, edge) for hessian in hessians]

@@ -9,7 +9,7 @@ from eachgrad.compat.backpack.extensions.backprop_extension import Arriving, Val
 from eachgrad.compat.backpack.extensions.firstorder.base import FromGradients
 from eachgrad.curvature.memory import check_room
 from eachgrad.forms import Form
-from eachgrad.gradients.result import _own
+from eachgrad.gradients.result import own_copy
 
 __all__ = ["BatchGrad"]
 
@@ -29,4 +29,4 @@ class BatchGrad(FromGradients):
         return super()._compute(backward)
 
     def _quantity(self, form: Form) -> Tensor:
-        return _own(form.dense(), form)
+        return own_copy(form.dense(), form)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from eachgrad.arguments import count
 from eachgrad.compat.backpack._backward import Backward
 from eachgrad.compat.backpack._losses import Loss
 from eachgrad.compat.backpack._samples import reached
@@ -17,7 +18,6 @@ from eachgrad.compat.backpack.extensions.backprop_extension import (
     Values,
     ready,
 )
-from eachgrad.curvature.columns import check_count
 from eachgrad.errors import EachgradError
 
 __all__ = ["SecondOrderBackpropExtension"]
@@ -37,7 +37,7 @@ class SecondOrderBackpropExtension(BackpropExtension):
         return self._mc_samples
 
     def _sample(self, mc_samples: int) -> None:
-        self._mc_samples = check_count("mc_samples", mc_samples)
+        self._mc_samples = count("mc_samples", mc_samples)
 
     def _run(self, backward: Backward) -> Values:
         values = super()._run(backward)

@@ -15,6 +15,7 @@ from eachgrad.compat.backpack.extensions.secondorder.base import (
     parameters_below,
 )
 from eachgrad.curvature.point import Point
+from eachgrad.curvature.second_order import signed_columns
 from eachgrad.graph.layout import Layout
 
 __all__ = ["BatchDiagHessian", "DiagHessian"]
@@ -50,7 +51,7 @@ def _signed_roots(backward: Backward, call: ModuleCall) -> dict[str, Any]:
     assert edge is not None
     point = Point(edge, Layout.along(shape, 0, shape[0]), None)
     hessians = (loss.hessian(backward.parameters) for loss in losses_of(backward))
-    columns = [pair for hessian in hessians for pair in hessian._signed_columns(point)]
+    columns = [pair for hessian in hessians for pair in signed_columns(hessian, point)]
     matrices = [
         torch.stack([point.zeros(), *(column for own, column in columns if own == sign)])
         for sign in (1, -1)
