@@ -12,7 +12,7 @@ from scipy.optimize import brentq
 from scipy.stats import binom, norm
 from torch import nn
 
-from eachgrad import InvalidArgument
+from eachgrad import InvalidArgument, PrivateTrainer
 from eachgrad.gradients.whitening import Whitener
 from eachgrad.kernels.cpu import noise
 from eachgrad.privacy import Whitening, audit
@@ -229,6 +229,15 @@ def test_a_canary_moves_its_own_direction_by_the_bound_and_no_other(block, dtype
     assert {round(x / full, 4) for x in energy.tolist()} == ({0, 1} if options["sparsity"] else {1})
     torch.testing.assert_close(match, energy * (torch.arange(len(match)) < 8), rtol=0, atol=1e-4)
     assert not is_exposed.any()
+
+
+def test_a_compiled_step_is_audited_as_such(quick, without_inductor, monkeypatch):
+    twins, model = [], nn.Linear(100, 100)
+    around(monkeypatch, PrivateTrainer, "_twin", lambda f, *a: twins.append(f(*a)) or twins[-1])
+    options = {"model": model, "whiten": PUBLIC, "clipping": "adaptive"}
+    eager, compiled = (audit(audited(compile=x, **options), seed=0) for x in (False, True))
+    assert [twin._run.tracer.compiled_passes > 0 for twin in twins] == [False, True]
+    assert compiled.epsilon == eager.epsilon > eager.claimed / 2
 
 
 def test_an_adaptive_bound_stays_within_float16(quick):

@@ -16,8 +16,7 @@ from eachgrad.privacy.auditing.canaries import Canaries
 from eachgrad.privacy.auditing.scores import Scores
 from eachgrad.privacy.trainer import PrivateTrainer
 
-_STRENGTH = 10  # A canary's gradient is this many times the bound, and at least this long.
-_DRIFT = 16  # Canaries drive an adaptive bound one way for ever, so it starts again from here.
+_DRIFT = 10  # Canaries drive an adaptive bound one way for ever, so it starts again from here.
 
 
 @dataclass(frozen=True)
@@ -122,14 +121,10 @@ def _attack(
     parameters, mechanism = trainer._run.parameters(), trainer._plan
     size = mechanism.sampler.size
     canaries = Canaries(parameters, mechanism.clipper, size, generator)
-
-    def losses(numbers: Tensor) -> Tensor:
-        canaries.follow(run.whitener, is_masked=mechanism.sparsifier.final_share > 0)
-        return canaries.losses(numbers, _STRENGTH * max(1, run.mechanism.clipper.bound))
-
     records = canaries.records_like(trainer._run.records)
-    twin = trainer._twin(records, losses, int.from_bytes(generator.bytes(16)))
+    twin = trainer._twin(records, canaries.losses, int.from_bytes(generator.bytes(16)))
     run = twin._run
+    canaries.allow_for(run.whitener, is_masked=mechanism.sparsifier.final_share > 0)
     scores = Scores(mechanism.noise, mechanism.sampler.expected / size)
     while twin.steps_left:
         if not 1 / _DRIFT < run.mechanism.clipper.bound / mechanism.clipper.bound < _DRIFT:

@@ -1,8 +1,9 @@
 """Made-up records whose gradients are far above the bound, each along a direction of its own."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from eachgrad.privacy.mechanism import Clipper
 _MOST_CANARIES = 100_000  # In one run, of the planted and of the absent.
 _ABSENT_PER_PLANTED = 10  # More would hardly narrow the confidence limits.
 _ROOMY = 1000  # Under per-layer clipping, a smaller tensor would leave room for too few canaries.
+_STRENGTH = 100  # A canary's gradient is this many times the first bound, and at least this long.
 _ITEMS_PER_PERSON = 3
 
 
@@ -35,16 +37,22 @@ class CanaryReading(NamedTuple):
     is_exposed: Tensor  # Whether a coordinate that the mask drops, and so has no noise, moved.
 
 
-@dataclass(frozen=True)
 class _ParameterShare:
-    """One parameter's part in the canaries."""
+    """One parameter's part in the canaries. It lies from ``start`` among others, end to end."""
 
-    places: Tensor  # [canaries], into the flat parameter. One outside it has no part here.
-    size: int
-    share: float  # Of the bound, that a canary's part is clipped to.
+    def __init__(self, parameter: Tensor, places: Tensor, start: int, share: float) -> None:
+        self.parameter, self._places, self._start = parameter, places, start
+        self.share = share  # Of the bound, that a canary's part is clipped to.
+        coordinates, is_inside = self.locate(torch.arange(len(places)))
+        self.canaries, self.coordinates = is_inside.nonzero()[:, 0].cpu(), coordinates[is_inside]
 
-    def holds(self, places: Tensor) -> Tensor:
-        return (places >= 0) & (places < self.size)
+    def locate(self, canaries: Tensor) -> tuple[Tensor, Tensor]:
+        """Their coordinates in the flat parameter, and whether each has one there."""
+        places = self._places[canaries.to(self._places.device)] - self._start
+        coordinates = places.clamp(0, self.parameter.numel() - 1)
+        return coordinates.to(self.parameter.device), (coordinates == places).to(
+            self.parameter.device
+        )
 
 
 class Canaries:
@@ -57,7 +65,7 @@ class Canaries:
         records: int,
         generator: np.random.Generator,
     ) -> None:
-        self._parameters, self._generator = parameters, generator
+        self._generator = generator
         sizes = {name: p.numel() for name, p in parameters.items() if p.numel()}
         # Per-layer clipping lets a record reach the whole bound only by moving every tensor.
         is_per_layer, largest = clipper.kind == "per_layer", max(sizes.values())
@@ -70,22 +78,16 @@ class Canaries:
         self.absent = min(room - self.planted, _ABSENT_PER_PLANTED * self.planted, _MOST_CANARIES)
         even = clipper.bound / math.sqrt(len(parameters) if is_per_layer else 1)
         bounds = clipper.layer_bounds or dict.fromkeys(parameters, even)
-        self._nests = {
-            name: _ParameterShare(
-                places.to(parameters[name].device), sizes[name], bounds[name] / clipper.bound
-            )
-            for group in groups
-            for name, places in self._places({name: sizes[name] for name in group})
-        }
-        self._whitener, self._frames = Whitener(), dict[str, _Frame]()
-
-    def _places(self, sizes: Mapping[str, int]) -> Iterator[tuple[str, Tensor]]:
-        """One coordinate for each canary, among these tensors laid end to end."""
-        count = self.planted + self.absent
-        places = torch.from_numpy(self._generator.choice(sum(sizes.values()), count, replace=False))
-        for name, size in sizes.items():
-            yield name, places.int() if sum(sizes.values()) < 2**31 else places
-            places = places - size
+        self._nests: dict[str, _ParameterShare] = {}
+        for group in groups:
+            *starts, size = accumulate((sizes[name] for name in group), initial=0)
+            chosen = generator.choice(size, self.planted + self.absent, replace=False)
+            places = torch.from_numpy(chosen).to(parameters[group[0]].device)
+            for name, start in zip(group, starts, strict=True):
+                share = bounds[name] / clipper.bound
+                self._nests[name] = _ParameterShare(parameters[name], places, start, share)
+        self._frames: dict[str, _Frame] = {}
+        self._strength = _STRENGTH * max(1, clipper.bound)
 
     def records_like(self, records: Records) -> Records:
         """As many records, read in the same way. Each is a number, and the lowest are canaries."""
@@ -95,36 +97,36 @@ class Canaries:
         items = numbers.repeat_interleave(_ITEMS_PER_PERSON)
         return replace(records, dataset=items, collate_fn=None, people=People.of(items, len(items)))
 
-    def follow(self, whitener: Whitener, is_masked: bool) -> None:
+    def allow_for(self, whitener: Whitener, is_masked: bool) -> None:
         """Choose directions that are still at right angles once they are whitened."""
-        if whitener is not self._whitener:
-            self._whitener = whitener
-            self._frames = {
-                name: _Frame.of(matrix, whitener.axes[name], is_masked)
-                for name, matrix in whitener.matrices.items()
-            }
+        self._frames = {
+            name: _Frame.of(matrix, whitener.axes[name], is_masked)
+            for name, matrix in whitener.matrices.items()
+        }
 
-    def losses(self, numbers: Tensor, strength: float) -> Tensor:
+    def losses(self, numbers: Tensor) -> Tensor:
         """Linear in the weights. A record that is no canary has no gradient."""
-        is_canary, losses = numbers < self.planted, []
+        is_canary, canaries, losses = numbers < self.planted, numbers.clamp(max=self.planted), []
         for name, nest in self._nests.items():
-            parameter, frame = self._parameters[name], self._frames.get(name)
-            places = nest.places[numbers.clamp(max=self.planted).to(parameter.device)].long()
-            acts = nest.holds(places) & is_canary.to(parameter.device)
-            places, width = places.clamp(0, nest.size - 1), frame.row_size if frame else 1
-            rows = F.embedding(places // width, parameter.reshape(-1, width))
-            directions = (strength * acts)[:, None].to(wide_dtype(parameter.dtype))
+            (places, is_inside), frame = nest.locate(canaries), self._frames.get(name)
+            width, after = frame.axis if frame else (1, 1)
+            # A look-up of one line along the whitened axis keeps the gradients factored.
+            table = nest.parameter.reshape(-1, width, after).mT.reshape(-1, width)
+            lines = F.embedding(places // (width * after) * after + places % after, table)
+            acts = is_inside & is_canary.to(lines.device)
+            directions = acts[:, None].to(wide_dtype(lines.dtype)) * self._strength
             if frame:
-                directions = frame.gradient_for(directions * F.one_hot(places % width, width))
-            losses.append((rows * directions).sum(1).to(numbers.device))
+                directions = frame.gradient_for(
+                    directions * F.one_hot(places // after % width, width)
+                )
+            losses.append((lines * directions).sum(1).to(numbers.device))
         return torch.stack(losses).sum(0)
 
     def read(self, sums: Mapping[str, Tensor], keep: Mapping[str, Tensor]) -> CanaryReading:
         """From the released sums, over the bound."""
         match, energy, exposed = torch.zeros(3, self.planted + self.absent, dtype=torch.float64)
         for name, nest in self._nests.items():
-            (held,) = nest.holds(nest.places).nonzero(as_tuple=True)
-            frame, places, held = self._frames.get(name), nest.places[held], held.cpu()
+            frame, places, held = self._frames.get(name), nest.coordinates, nest.canaries
             values = (frame.components(sums[name]) if frame else sums[name]).flatten()[places].cpu()
             kept = keep[name].flatten()[places].cpu() if name in keep else torch.tensor(True)
             match[held] += nest.share * values * kept
@@ -160,16 +162,14 @@ class _Frame:
         sources = sources / (sources @ wide).norm(dim=2, keepdim=True).clamp(max=1)
         return cls(axis, basis.to(matrix), sources.to(matrix))
 
-    @property
-    def row_size(self) -> int:
-        return self.axis.width * self.axis.after
-
-    def gradient_for(self, components: Tensor) -> Tensor:
-        return self._times(components, self.sources)
+    def gradient_for(self, lines: Tensor) -> Tensor:
+        """From components [N, width]."""
+        return _multiplied(Axis(self.axis.width, 1), lines, self.sources)
 
     def components(self, gradient: Tensor) -> Tensor:
-        return self._times(gradient, self.basis)
+        return _multiplied(self.axis, gradient, self.basis)
 
-    def _times(self, values: Tensor, matrix: Tensor) -> Tensor:
-        with exact_arithmetic(values.device), full_precision:
-            return self.axis.multiplied(values, matrix)
+
+def _multiplied(axis: Axis, values: Tensor, matrix: Tensor) -> Tensor:
+    with exact_arithmetic(values.device), full_precision:
+        return axis.multiplied(values, matrix)

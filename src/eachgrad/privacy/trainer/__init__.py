@@ -372,7 +372,10 @@ class PrivateTrainer:
         twin = copy.copy(self)
         twin._run = Run(self._plan, self._run.optimizer, records, self._processes, Ledger(), seed)
         twin._batches, twin._batch_losses, twin._seed = Batches(records, 0), batch_losses, seed
-        twin._log = PrivateLog(None, writes=False)
+        twin._log, twin._public = PrivateLog(None, writes=False), None
+        twin._run.tracer.is_asked_for = self._run.tracer.is_asked_for
+        if self._public is not None:
+            self._public.refresh(twin._run)  # Once, since the weights stand still.
         return twin
 
     def _own_sums(self, step: Step) -> dict[str, Tensor]:
