@@ -58,6 +58,11 @@ def test_the_statement_says_what_ran(first):
     assert "424242" not in other
 
 
+def test_a_later_run_inherits_the_condition_of_whitening():
+    whitened = finished(whiten=torch.rand(3, 2)).report()
+    assert "did not come from the private data" in words(finished(previous=whitened).report())
+
+
 def test_no_noise_is_no_guarantee_and_people_are_named():
     trainer = Clinic().trainer()
     trainer.step()

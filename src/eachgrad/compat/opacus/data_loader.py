@@ -30,7 +30,7 @@ from eachgrad.privacy.data.held_generators import start_worker
 from eachgrad.privacy.data.transfer import PinnableBatch, Prefetcher, can_pin
 from eachgrad.privacy.loop.driver import Loop
 from eachgrad.privacy.loop.model_call import record_dim
-from eachgrad.privacy.mechanism import PoissonSampler
+from eachgrad.privacy.mechanism import PoissonSampler, sampling
 from eachgrad.privacy.mechanism.keystream import Key, Purpose
 
 __all__ = ["DPDataLoader"]
@@ -125,7 +125,9 @@ class DPDataLoader(DataLoader[Any]):
         if distributed:
             require_process_group("distributed=True")
         self.distributed = distributed
-        self._sampler = PoissonSampler(dataset_size(dataset), arguments.sample_rate(sample_rate))
+        self._sampler: sampling.Sampler = PoissonSampler(
+            dataset_size(dataset), arguments.sample_rate(sample_rate)
+        )
         self._batches = int(round(1 / self._sampler.rate, 6))
         self._draws = _DrawnIndices(self._batches)
         super().__init__(dataset, batch_sampler=self._draws, collate_fn=collate_fn, **options)

@@ -118,7 +118,7 @@ def _attack(
     trainer: PrivateTrainer, generator: np.random.Generator
 ) -> tuple[Tensor, Tensor, list[Phase]]:
     """One run: the planted canaries' scores, the absent ones', and what the run was charged."""
-    parameters, mechanism = trainer._run.parameters(), trainer._plan
+    parameters, mechanism = trainer._run.parameters(), trainer._first_mechanism
     size = mechanism.sampler.size
     canaries = Canaries(parameters, mechanism.clipper, size, generator)
     records = canaries.records_like(trainer._run.records)

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from eachgrad import arguments
 from eachgrad.errors import InvalidArgument
 from eachgrad.privacy.accounting import Phase
 from eachgrad.privacy.mechanism.clipping import Adaptation, Clipper
 from eachgrad.privacy.mechanism.keystream import Stream
 from eachgrad.privacy.mechanism.noise import GaussianNoise, PastNoise, noisy_mean
-from eachgrad.privacy.mechanism.sampling import PoissonSampler
+from eachgrad.privacy.mechanism.sampling import PoissonSampler, Sampler
 from eachgrad.privacy.mechanism.sparsity import Sparsifier
 from eachgrad.privacy.mechanism.tally import Released, Tally
 from eachgrad.privacy.mechanism.whitening import Whitening
@@ -22,6 +23,7 @@ __all__ = [
     "GaussianNoise",
     "Mechanism",
     "PoissonSampler",
+    "Sampler",
     "Sparsifier",
     "Whitening",
 ]
@@ -31,7 +33,7 @@ __all__ = [
 class Mechanism:
     """The parts that act are the ones that are accounted for, so the two cannot disagree."""
 
-    sampler: PoissonSampler
+    sampler: Sampler
     clipper: Clipper
     noise: GaussianNoise
     divisor: float  # A constant, such as the expected batch: the number drawn is secret.
@@ -42,6 +44,7 @@ class Mechanism:
 
     def __post_init__(self) -> None:
         noise, sampler = self.noise, self.sampler
+        arguments.instance("sampler", sampler, Sampler)
         if noise.bands != sampler.groups or math.hypot(*noise.coefficients) > 1 + 1e-12:
             raise InvalidArgument(
                 "Banded noise can be accounted for only with one group of records for each band, "
@@ -52,7 +55,7 @@ class Mechanism:
 
     def event(self, steps: int) -> Phase:
         """What the accountant is told of this many steps: one Gaussian for each round of bands."""
-        return Phase(self.noise.multiplier, self.sampler.rate, -(-steps // self.noise.bands))
+        return self.sampler.event(self.noise.multiplier, steps)
 
     def noised(
         self,

@@ -16,7 +16,7 @@ from eachgrad.errors import InvalidArgument
 from eachgrad.kernels.capacity import capacity
 from eachgrad.precision import wide_dtype
 from eachgrad.privacy.accounting import Phase, calibrate, composed_epsilon
-from eachgrad.privacy.mechanism import GaussianNoise, PoissonSampler
+from eachgrad.privacy.mechanism import GaussianNoise, Sampler, sampling
 from eachgrad.privacy.mechanism.bands import MOST_BANDS, strategy
 
 
@@ -37,7 +37,7 @@ def _passes(epochs: object) -> Fraction:
 
 @dataclass(frozen=True)
 class Budget:
-    """What ε depends on. Its one sample rate drives both the sampler and the accountant."""
+    """What ε depends on. Its one sampler both draws the batches and says what they cost."""
 
     dataset_size: int
     batch_size: int
@@ -114,8 +114,7 @@ class Budget:
             )
 
         def total(noise: float) -> float:
-            phase = self.phase._replace(noise_multiplier=noise)
-            return composed_epsilon([*previous, phase], self.delta)
+            return composed_epsilon([*previous, self.sampler.event(noise, self.steps)], self.delta)
 
         return replace(self, noise_multiplier=calibrate(total, epsilon))
 
@@ -140,9 +139,8 @@ class Budget:
         return self.error / replace(self, bands=1)._calibrated(epsilon, ()).error
 
     @property
-    def sampler(self) -> PoissonSampler:
-        rate = self.bands * self.batch_size / self.dataset_size
-        return PoissonSampler(self.dataset_size, rate, self.bands)
+    def sampler(self) -> Sampler:
+        return sampling.sampler_for(self.dataset_size, self.batch_size, self.bands)
 
     @property
     def noise(self) -> GaussianNoise:
@@ -150,7 +148,7 @@ class Budget:
 
     @property
     def phase(self) -> Phase:
-        return Phase(self.noise_multiplier, self.sampler.rate, -(-self.steps // self.bands))
+        return self.sampler.event(self.noise_multiplier, self.steps)
 
     @property
     def sample_rate(self) -> float:

@@ -43,7 +43,7 @@ class Report:
     settings: Mapping[str, Any] = field(default_factory=dict)
     """The trainer's arguments that bear on privacy."""
     caveats: frozenset[str] = frozenset()
-    """``"seed"``, ``"raw values"`` and ``"unrecorded"``, where they hold for any of the runs."""
+    """Those of ``"seed"``, ``"raw values"``, ``"whitened"``, ``"unrecorded"`` that any run has."""
     versions: Mapping[str, str] = field(default_factory=dict)
     """Of the software that trained."""
 

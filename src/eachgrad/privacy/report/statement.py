@@ -15,6 +15,8 @@ CAVEATS = {
     "holds only if each run had its own long, random and secret seed.",
     "raw values": "Raw losses and gradient norms were handed to non_private_callback. The "
     "guarantee does not cover them, nor any choice that was based on them.",
+    "whitened": "Whitening read batches that were declared public or synthetic. The guarantee "
+    "holds only if those did not come from the private data.",
     "unrecorded": "For some steps, the file does not say whether a seed was set, which checks ran, "
     "or whether the training code acted on raw values.",
 }
@@ -113,6 +115,11 @@ def _sampling(
         yield f"The data has {size:,} {unit}. A step takes {settings.get('batch_size')} on average."
     if not count:
         yield "No step has been taken."
+    elif sampler := settings.get("sampler"):
+        yield (
+            f"{sampler} drew the batches. Charged as {count:,} steps of Poisson sampling, with "
+            f"probability {rates}."
+        )
     elif bands == 1:
         yield (
             f"Steps charged: {count:,}. Each took each {one} independently, with probability "
@@ -141,10 +148,7 @@ def _mechanism(
         yield f"Each step also released a noisy count of the gradients that were cut{losses}."
         yield "The sum got more noise to pay for that, so the charge covers it."
     if settings.get("whiten"):
-        yield (
-            "Gradients were first whitened, by statistics of batches that were declared public or "
-            "synthetic. The guarantee holds only if those did not come from the private data."
-        )
+        yield "Gradients were first whitened, by statistics of other batches."
     if settings.get("sparsity"):
         yield "Random coordinates were first dropped, by masks that ignore the data."
 

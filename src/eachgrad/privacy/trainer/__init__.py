@@ -1,9 +1,8 @@
-"""DP-SGD (Abadi et al., 2016) with random sparsification (Zhu and Blaschko, 2023)."""
+"""``PrivateTrainer``: DP-SGD (Abadi et al., 2016). It builds a run from its options, and loops."""
 
 import copy
 import math
 import os
-import random
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
@@ -17,8 +16,7 @@ from eachgrad.errors import EachgradError
 from eachgrad.privacy import dependencies, optimizers
 from eachgrad.privacy.accounting.ledger import Ledger
 from eachgrad.privacy.checks.policy import Findings
-from eachgrad.privacy.checks.trials import GROUP
-from eachgrad.privacy.data.batches import Batches, Records, Request
+from eachgrad.privacy.data.batches import Records
 from eachgrad.privacy.data.collation import Collate
 from eachgrad.privacy.data.people import records_of
 from eachgrad.privacy.mechanism import (
@@ -28,19 +26,17 @@ from eachgrad.privacy.mechanism import (
     Whitening,
 )
 from eachgrad.privacy.mechanism.budget import Budget, bands_that_fit
-from eachgrad.privacy.mechanism.keystream import Purpose
 from eachgrad.privacy.processes.joining import join
-from eachgrad.privacy.randomness import seeded
 from eachgrad.privacy.report import Report
 from eachgrad.privacy.report.history import History, ReportSource
-from eachgrad.privacy.run import Run, Step
+from eachgrad.privacy.run import Run
 from eachgrad.privacy.trainer.averages import average_of
-from eachgrad.privacy.trainer.batch_losses import BatchLosses
 from eachgrad.privacy.trainer.checkpoints import TrainerCheckpoint
 from eachgrad.privacy.trainer.frozen import FrozenWeights
 from eachgrad.privacy.trainer.private_log import PrivateLog, Sink
 from eachgrad.privacy.trainer.progress import run_with_bar
 from eachgrad.privacy.trainer.public_batches import PublicBatches
+from eachgrad.privacy.trainer.stepper import Stepper
 
 
 class PrivateTrainer:
@@ -152,14 +148,14 @@ class PrivateTrainer:
             callback=callback, non_private_callback=non_private_callback, collate_fn=collate_fn
         )
         optimizers.check_optimizer(optimizer, scheduler)
-        self._processes = processes = join(model, distributed)
+        processes = join(model, distributed)
         self._scheduler, self._callback, self._is_stopping = scheduler, callback, False
         records = records_of(dataset, collate_fn, views, micro_batch, user_ids, max_per_user)
-        self._seed = arguments.optional_count("seed", seed, least=0)
+        seed = arguments.optional_count("seed", seed, least=0)
         workers = arguments.count("num_workers", num_workers, least=0)
         clipper = Clipper.create(clipping, processes.own_names(max_norm), clip_quantile)
         trained = optimizers.trained_parameters(processes.model, optimizer, clipper)
-        history = History(previous, records.unit, self._seed)
+        history = History(previous, records.unit, seed)
         if non_private_callback is not None:
             history.caveats.add("raw values")
         self._log = PrivateLog(log, processes.is_first)
@@ -178,7 +174,7 @@ class PrivateTrainer:
         )
         if mask_every is None:
             mask_every = math.ceil(budget.dataset_size / budget.batch_size)
-        self._plan = mechanism = Mechanism(
+        self._first_mechanism = mechanism = Mechanism(
             budget.sampler,
             clipper,
             budget.noise,
@@ -189,6 +185,7 @@ class PrivateTrainer:
         )
         self._public = None
         if (whitening := mechanism.whitening) is not None:
+            history.caveats.add("whitened")
             self._public = PublicBatches(
                 whitening, batch_losses, processes, dataset, budget.batch_size
             )
@@ -207,7 +204,9 @@ class PrivateTrainer:
         self._run = Run(mechanism, optimizer, records, processes, ledger, history.seed)
         self._run.tracer.is_asked_for = compile
         self._run.on_clipped = non_private_callback
-        self._batches, self._batch_losses = Batches(records, workers), batch_losses
+        self._stepper = Stepper(
+            self._run, batch_losses, budget.steps, workers=workers, is_seeded=seed is not None
+        )
 
     @property
     def noise_multiplier(self) -> float:
@@ -272,7 +271,7 @@ class PrivateTrainer:
             self.step()
             return True
 
-        if progress and self._processes.is_first:
+        if progress and self._run.processes.is_first:
             run_with_bar(
                 step, lambda: run.steps_spent, self.steps, self.epsilon, lambda: self.last_entry
             )
@@ -286,7 +285,7 @@ class PrivateTrainer:
 
     def is_stopping(self) -> bool:
         """Return whether ``stop`` was called on any rank. Every rank must ask."""
-        return self._processes.on_any_rank(self._is_stopping)
+        return self._run.processes.on_any_rank(self._is_stopping)
 
     def step(self) -> None:
         """Draw a batch and make one private update.
@@ -311,16 +310,15 @@ class PrivateTrainer:
             )
         if self._public is not None:
             self._public.refresh(self._run)
-        step = self._run.begin()
-        step.sums = self._processes.total(lambda: self._own_sums(step), step.parameters)
-        released = self._run.release(step)
-        self._log.note(self.steps_taken, step.mechanism.clipper.bound, released)
+        bound = self._run.mechanism.clipper.bound  # An adaptive one moves at the release.
+        released = self._stepper.release()
+        self._log.note(self.steps_taken, bound, released)
 
     def end_step(self) -> None:
         """After an update: renew ``average``, fetch ahead, write ``log`` and call ``callback``."""
         if self._average is not None:
             self._average.update_parameters(self._run.model)
-        self._batches.read_ahead(self.steps)
+        self._stepper.batches.read_ahead(self.steps)
         self._log.write()
         if self._callback is not None:
             self._callback(self)
@@ -330,84 +328,40 @@ class PrivateTrainer:
 
         ``step`` checks by itself, so this is for a report or an early answer. It costs no budget.
         """
-        run, size = self._run, self._budget.dataset_size
-        step = Step(run.mechanism, run.parameters())
-        program = self._program(step.parameters)
-        count = min(max(self._budget.batch_size, GROUP), program.most_records, size)
-        stream = run.stream(Purpose.CHECK)
-        with self._processes.passes(), seeded(stream.seed(), program.device):
-            indices = torch.tensor(random.sample(range(size), count))
-            return run.rehearse(step, run.records.requests(indices, stream), program, always=True)
+        return self._stepper.check(self._budget.batch_size)
 
     def save(self, path: str | os.PathLike[str], *, frozen: bool = False) -> None:
         """Write a checkpoint, whole or not at all.
 
         Where most of the model is frozen, those weights are left out, unless ``frozen``.
         """
-        with self._processes.whole_states(self._checkpoint.parts):
-            self._checkpoint.save(path, self._run, None if frozen else self._frozen)
+        self._checkpoint.save(path, self._run, None if frozen else self._frozen)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Resume from a checkpoint with the same settings. ε never falls."""
-        self._processes.check_same_checkpoint(path)
-        with self._processes.whole_states(self._checkpoint.parts):
-            self._checkpoint.load(path, self._run, self._frozen)
-        self._batches.stop()
+        self._checkpoint.load(path, self._run, self._frozen)
+        self._stepper.batches.stop()
         self._log.forget()
 
     def state_dict(self) -> dict[str, Any]:
         """Return what ``save`` writes, less the model, the optimiser and the scheduler."""
-        with self._processes.whole_states(self._checkpoint.own_parts):
-            return self._checkpoint.state(self._run, self._checkpoint.own_parts)
+        return self._checkpoint.own_state(self._run)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from ``state_dict`` or a checkpoint's contents, on every rank. ε never falls."""
-        with self._processes.whole_states(self._checkpoint.own_parts):
-            self._checkpoint.restore("the state", state, self._run, self._checkpoint.own_parts)
-        self._batches.stop()
+        self._checkpoint.load_own_state(state, self._run)
+        self._stepper.batches.stop()
         self._log.forget()
 
     def _twin(self, records: Records, batch_losses: Callable[[Any], Tensor], seed: int) -> Self:
         """For ``backward`` alone: this plan from its start, on other records and another ledger."""
         twin = copy.copy(self)
-        twin._run = Run(self._plan, self._run.optimizer, records, self._processes, Ledger(), seed)
-        twin._batches, twin._batch_losses, twin._seed = Batches(records, 0), batch_losses, seed
+        twin._run = Run(
+            self._first_mechanism, self._run.optimizer, records, self._run.processes, Ledger(), seed
+        )
+        twin._stepper = Stepper(twin._run, batch_losses, self.steps, workers=0, is_seeded=True)
         twin._log, twin._public = PrivateLog(None, writes=False), None
         twin._run.tracer.is_asked_for = self._run.tracer.is_asked_for
         if self._public is not None:
             self._public.refresh(twin._run)  # Once, since the weights stand still.
         return twin
-
-    def _own_sums(self, step: Step) -> dict[str, Tensor]:
-        run, program = self._run, self._program(step.parameters)
-        for parameter in step.parameters.values():
-            parameter.grad = None  # Frees its memory for the passes below.
-        number, requests = run.steps_spent, self._requests(run.steps_spent)
-        # Rehearsing first keeps the comparison's memory apart from the sums'. An empty batch is
-        # rehearsed too, or the model's state, such as spectral norm's, would reveal it.
-        if run.is_comparison_scheduled or not requests:
-            with seeded(run.stream(Purpose.CHECK).seed(), program.device):
-                run.rehearse(step, requests, program, always=False)
-        seed = self._user_seeds(Purpose.MODEL, number)()
-        steps = range(number, self.steps)
-        with seeded(seed, program.device):
-            for request, batch in self._batches.fetch(
-                requests, self._requests, steps, program.device
-            ):
-                run.add_batch(step, request, batch, program)
-        return step.sums
-
-    def _requests(self, number: int) -> list[Request]:
-        next_seed = self._user_seeds(Purpose.DATA, number)
-        return [request._replace(seed=next_seed()) for request in self._run.requests(number)]
-
-    def _user_seeds(self, purpose: Purpose, number: int) -> Callable[[], int | None]:
-        """Seeds for the user's code, where its random numbers must be repeatable."""
-        if self._seed is None and not self._processes.shares_batches:
-            return lambda: None
-        stream = self._run.stream(purpose, number)
-        return lambda: self._processes.own_seed(stream.seed())
-
-    def _program(self, parameters: Mapping[str, Tensor]) -> BatchLosses:
-        device, most = next(iter(parameters.values())).device, self._run.records.most_in_a_pass
-        return BatchLosses(self._batch_losses, self._processes, device, most)

@@ -8,7 +8,7 @@ from eachgrad.errors import EachgradError
 from eachgrad.gradients.whitening import Whitener
 from eachgrad.privacy import checkpoint
 from eachgrad.privacy.data.batches import Records
-from eachgrad.privacy.mechanism import Mechanism
+from eachgrad.privacy.mechanism import Mechanism, PoissonSampler
 from eachgrad.privacy.mechanism.budget import Budget
 from eachgrad.privacy.report import Report
 from eachgrad.privacy.report.history import History
@@ -34,7 +34,7 @@ class TrainerCheckpoint:
         self._history = history
         self.parts = {name: part for name, part in parts.items() if part is not None}
         # Those that a framework around the trainer does not know of.
-        self.own_parts = {name: self.parts[name] for name in self.parts.keys() & {"average"}}
+        self._own_parts = {name: self.parts[name] for name in self.parts.keys() & {"average"}}
         self.settings: dict[str, object] = {  # Under the names that the trainer takes.
             **records.settings(),
             "batch_size": budget.batch_size,
@@ -47,6 +47,8 @@ class TrainerCheckpoint:
             "mask_every": mechanism.sparsifier.every,
             "views": records.views,
         }
+        if type(mechanism.sampler) is not PoissonSampler:  # Its steps are charged otherwise.
+            self.settings["sampler"] = type(mechanism.sampler).__name__
         if budget.bands > 1:
             self.settings["bands"] = budget.bands
         if (adaptation := mechanism.clipper.adaptation) is not None:
@@ -60,11 +62,16 @@ class TrainerCheckpoint:
         return self._history.report(run.ledger, self.settings | {"log": run.mechanism.logs})
 
     def save(self, path: str | os.PathLike[str], run: Run, frozen: FrozenWeights | None) -> None:
-        contents = self.state(run, self.parts)
-        contents["frozen"] = {} if frozen is None else frozen.leave_out(contents)
-        checkpoint.write(path, contents)
+        with run.processes.whole_states(self.parts):
+            contents = self._state(run, self.parts)
+            contents["frozen"] = {} if frozen is None else frozen.leave_out(contents)
+            checkpoint.write(path, contents)
 
-    def state(self, run: Run, parts: Mapping[str, Any]) -> dict[str, Any]:
+    def own_state(self, run: Run) -> dict[str, Any]:
+        with run.processes.whole_states(self._own_parts):
+            return self._state(run, self._own_parts)
+
+    def _state(self, run: Run, parts: Mapping[str, Any]) -> dict[str, Any]:
         states = {name: part.state_dict() for name, part in parts.items()}
         for name in states.keys() & {"optimizer", "scheduler"}:
             states[name] = checkpoint.plain(states[name])
@@ -86,9 +93,15 @@ class TrainerCheckpoint:
         }
 
     def load(self, path: str | os.PathLike[str], run: Run, frozen: FrozenWeights) -> None:
-        self.restore(path, checkpoint.read(path), run, self.parts, frozen)
+        run.processes.check_same_checkpoint(path)
+        with run.processes.whole_states(self.parts):
+            self._restore(path, checkpoint.read(path), run, self.parts, frozen)
 
-    def restore(
+    def load_own_state(self, state: Mapping[str, Any], run: Run) -> None:
+        with run.processes.whole_states(self._own_parts):
+            self._restore("the state", state, run, self._own_parts)
+
+    def _restore(
         self,
         path: str | os.PathLike[str],
         contents: Any,
