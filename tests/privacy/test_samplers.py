@@ -33,7 +33,9 @@ def trainer_of(**options):
 def test_a_new_sampler_is_calibrated_drawn_charged_reported_and_saved(monkeypatch):
     monkeypatch.setattr(sampling, "sampler_for", lambda size, *_: EveryRecord(size, 1.0))
     sizes = []
-    trainer = trainer_of(epsilon=2.0, non_private_callback=lambda x, _: sizes.append(len(x)))
+    trainer = trainer_of(
+        epsilon=2.0, noise_multiplier=None, non_private_callback=lambda x, _: sizes.append(len(x))
+    )
     trainer.fit(progress=False)
     noise = trainer.noise_multiplier
     spent = epsilon_for(noise_multiplier=noise, sample_rate=1.0, steps=3, delta=1e-5)

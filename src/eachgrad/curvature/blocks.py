@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from eachgrad import internals
 from eachgrad.curvature.memory import check_room
 from eachgrad.errors import InvalidArgument
 from eachgrad.forms import Move, moments
@@ -124,7 +125,10 @@ class Block:
     def _spectrum(self) -> Spectrum:
         """The eigenvalues, [groups, rows, columns], and each factor's eigenvectors."""
         # An optimiser that keeps running averages replaces the factors, or changes them in place.
-        now = [(factor, 0 if factor.is_inference() else factor._version) for factor in self.factors]
+        now = [
+            (factor, 0 if factor.is_inference() else internals.version(factor))
+            for factor in self.factors
+        ]
         if self._decomposed is None or not all(
             old is new and before == after
             for (old, before), (new, after) in zip(self._decomposed[0], now, strict=True)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from eachgrad import internals
 from eachgrad.curvature.double_backward import differentiated, recorded_backward
 from eachgrad.curvature.memory import check_room
 from eachgrad.curvature.roots import Blocks, Pointwise, Root, Softmax, blocked, unblocked
@@ -86,7 +87,7 @@ def _parameters(function: Callable[..., Tensor]) -> frozenset[str]:
 def _hooks_change_the_loss(criterion: Criterion, outputs: Tensor, targets: Tensor) -> bool:
     if not isinstance(criterion, nn.Module):
         return False
-    hooked = bool(criterion._forward_hooks or criterion._forward_pre_hooks)
+    hooked = bool(internals.forward_hooks(criterion) or internals.forward_pre_hooks(criterion))
     return hooked and not torch.equal(
         criterion(outputs, targets), criterion.forward(outputs, targets)
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from eachgrad import internals
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Edge
 
@@ -51,8 +52,7 @@ def pulled_back(
 def for_each_row(product: Callable[..., list[Tensor]], stacks: Sequence[Tensor]) -> list[Tensor]:
     if len(stacks[0]) > 1:
         try:
-            # Unlike torch.vmap, this loops without a warning where a batching rule is missing.
-            return list(torch._vmap_internals._vmap(lambda *row: tuple(product(*row)))(*stacks))
+            return list(internals.quiet_vmap(lambda *row: tuple(product(*row)))(*stacks))
         except RuntimeError:
             pass  # Some backward functions cannot be batched. A real fault will raise again.
     rows = [product(*row) for row in zip(*stacks, strict=True)]

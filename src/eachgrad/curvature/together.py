@@ -124,5 +124,5 @@ def _fitted(grad: Tensor | None, edge: Edge) -> Tensor:
 
 def _is_checkpointed(node: Node) -> bool:
     """Calling such a node would compute its whole region again."""
-    saved = (name for name in _USUALLY_SAVED if hasattr(type(node), f"_raw_saved_{name}"))
+    saved = (name for name in _USUALLY_SAVED if nodes.saves_tensor(node, name))
     return any(nodes.is_packed(node, name) for name in saved)

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
+from eachgrad import internals
 from eachgrad.errors import EachgradError
 from eachgrad.forms import Dense, Form, Ragged, Scaled, added, in_units
 from eachgrad.gradients.plan import Plan
@@ -68,7 +69,7 @@ class Pass:
             visited = plan.sites | tuned | dict.fromkeys(rescaled)
             visit_gradients(cotangent, graph, visited, visit, retain_graph=retain_graph)
         hooks.note_finished_pass()
-        if any(tensor._version != version for tensor, version in self._versions):
+        if any(internals.version(tensor) != version for tensor, version in self._versions):
             raise EachgradError(
                 "A backward function changed its incoming gradient in place, and another layer "
                 "needs that gradient. Make the function work on a copy."
@@ -83,11 +84,13 @@ class Pass:
             for slot, compute in planned.rules.items():
                 form = self.kept(visit.form(slot, compute), units)
                 self.forms[inputs[slot]].append(form)
-                self._versions += [(tensor, tensor._version) for tensor in form.tensors()]
+                self._versions += [(tensor, internals.version(tensor)) for tensor in form.tensors()]
         if planned.replayed:
             edges = {slot: inputs[slot] for slot in planned.replayed}
             self.replays.append(Replay(node, tuple(grads), planned.layouts, edges, units))
-            self._versions += [(grad, grad._version) for grad in grads if grad is not None]
+            self._versions += [
+                (grad, internals.version(grad)) for grad in grads if grad is not None
+            ]
 
     def kept(self, form: Form, units: Tensor | None) -> Form:
         form = form.compacted() if self._compact else form

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _functorch
-from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from eachgrad import internals
 from eachgrad.errors import InvalidArgument
+from eachgrad.internals import functorch, tree_flatten, tree_unflatten
 from eachgrad.precision import widened
 
 _CLASS_LOSSES: dict[Any, inspect.Signature] = {
@@ -82,14 +81,14 @@ def _vectorised(loss_of: Callable[..., Tensor], tensors: list[Tensor]) -> Tensor
     """None if the criterion cannot run under vmap, as when it branches on a value."""
     if not all(map(can_map, tensors)):
         return None
-    versions = [(x, x._version) for x in tensors if x.requires_grad]
+    versions = [(x, internals.version(x)) for x in tensors if x.requires_grad]
     try:
         plain = (x if type(x) is Tensor else x.as_subclass(Tensor) for x in tensors)
         losses: Tensor = torch.vmap(loss_of, randomness="different")(*(x[:, None] for x in plain))
     except (InvalidArgument, torch.OutOfMemoryError):
         raise
     except Exception as error:  # If the fault is the criterion's own, the loop meets it again.
-        if any(x._version != version for x, version in versions):
+        if any(internals.version(x) != version for x, version in versions):
             raise InvalidArgument(
                 "The criterion changes the model's outputs in place, so it cannot run on each "
                 "record in turn. Let it work on outputs.clone()."
@@ -122,7 +121,7 @@ def _scalar(loss: object) -> Tensor:
 
 class _OneRecord(TorchFunctionMode):
     def __init__(self, like: Tensor) -> None:
-        self._like = like if _functorch.is_batchedtensor(like) else None
+        self._like = like if functorch.is_batchedtensor(like) else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return for_one_record(func, args, kwargs or {}, self._like)
@@ -165,21 +164,21 @@ def _class_loss(loss: Callable[..., Tensor], given: dict[str, Any]) -> Tensor:
 def _summed(loss: Callable[..., Tensor], given: dict[str, Any]) -> Tensor:
     """In one call of torch's kernel for all the records. vmap would take it apart into twenty."""
     scores, labels, weight = given["input"], given["target"], given.get("weight")
-    level = _functorch.maybe_current_level() or 0
+    level = functorch.maybe_current_level() or 0
     is_mapped = [x is not None and _is_mapped(x, level) for x in (scores, labels, weight)]
     if is_mapped != [True, True, False] or not labels.ndim or len(scores) != len(labels):
         return widened(loss(**given)).sum()
-    with temporarily_pop_interpreter_stack():
+    with internals.outside_the_transform():
         scores, labels = records_first(scores), records_first(labels)
         each = loss(**given | {"input": scores.flatten(0, 1), "target": labels.flatten(0, 1)})
-        return _functorch._add_batch_dim(widened(each).reshape(len(labels), -1).sum(1), 0, level)
+        return internals.batched(widened(each).reshape(len(labels), -1).sum(1), 0, level)
 
 
 def _is_mapped(tensor: Tensor, level: int) -> bool:
-    return _functorch.is_batchedtensor(tensor) and _functorch.maybe_get_level(tensor) == level
+    return functorch.is_batchedtensor(tensor) and functorch.maybe_get_level(tensor) == level
 
 
 def records_first(mapped: Tensor) -> Tensor:
     """All the records' values of a tensor of vmap's. Call it with vmap set aside."""
-    values, dim = _functorch.get_unwrapped(mapped), _functorch.maybe_get_bdim(mapped)
+    values, dim = functorch.get_unwrapped(mapped), functorch.maybe_get_bdim(mapped)
     return values.movedim(dim, 0) if dim else values

@@ -8,6 +8,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
+from eachgrad import internals
 from eachgrad.errors import EachgradError
 from eachgrad.forms import Dense, Form
 from eachgrad.gradients import arguments
@@ -30,7 +31,7 @@ def exact_arithmetic(device: torch.device) -> Iterator[None]:
     """
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        stack.enter_context(torch._C.DisableTorchFunctionSubclass())
+        stack.enter_context(internals.no_subclass_functions())
         stack.enter_context(explaining_autograd_errors())
         if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
@@ -63,7 +64,9 @@ class GradientSource:
     def _note_versions(self) -> None:
         holders: list[tuple[str, Form | Region]] = [*self.forms.items()]
         holders += [(next(iter(region.targets)), region) for region in self.regions]
-        self._versions = [(name, t, t._version) for name, held in holders for t in held.tensors()]
+        self._versions = [
+            (name, t, internals.version(t)) for name, held in holders for t in held.tensors()
+        ]
 
     def transform(self, change: Callable[[str, Form], Form]) -> None:
         """Apply a linear map to each parameter's gradients. The old factors go as the new come."""
@@ -87,7 +90,7 @@ class GradientSource:
         if self.is_spent:
             raise EachgradError("These gradients were used up by clipping. Call per_sample again.")
         for name, tensor, version in self._versions:
-            if tensor._version != version:
+            if internals.version(tensor) != version:
                 raise EachgradError(
                     f"The gradients of '{name}' refer to a tensor of shape {list(tensor.shape)} "
                     "that has since changed in place, such as the batch or a weight. Read them "
@@ -154,7 +157,7 @@ class PerSampleGradients:
     def __init__(self, source: GradientSource, keep: Mapping[str, Tensor]) -> None:
         self._source = source
         self._keep = keep
-        self._mask_versions = {name: mask._version for name, mask in keep.items()}
+        self._mask_versions = {name: internals.version(mask) for name, mask in keep.items()}
 
     def __len__(self) -> int:
         return self._source.count
@@ -282,7 +285,7 @@ class PerSampleGradients:
 
     def _check_masks(self) -> None:
         for name, version in self._mask_versions.items():
-            if self._keep[name]._version != version:
+            if internals.version(self._keep[name]) != version:
                 raise EachgradError(
                     f"keep['{name}'] has changed in place since masked() was called. "
                     "Call masked() again on the unmasked gradients."
@@ -365,5 +368,5 @@ def accumulate(sums: dict[str, Tensor], terms: Mapping[str, Tensor]) -> None:
 
 def own_copy(grads: Tensor, form: Form) -> Tensor:
     """``grads`` as a contiguous tensor that shares no memory with ``form``."""
-    shares = torch._C._is_alias_of(grads, form.tensors()[0])  # type: ignore[attr-defined]
+    shares = internals.is_alias(grads, form.tensors()[0])
     return grads.clone(memory_format=torch.contiguous_format) if shares else grads.contiguous()

@@ -9,11 +9,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from eachgrad import internals
 from eachgrad.gradients.plan import Plan
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Node
+from eachgrad.internals import TorchDispatchMode
 from eachgrad.kernels.convolution import Geometry, may_tune_input_grads, tuned_input_grads
 
 _INPUT_ONLY = [True, False, False]
@@ -50,15 +51,14 @@ def _suits(plan: Plan, node: Node) -> bool:
 @contextmanager
 def tuning(plan: Plan) -> Iterator[dict[Node, Callable[[], None]]]:
     """Yield, for each node to be tuned, what its last pre-hook must call."""
-    engine: Any = torch._C
     # torch 2.10 pops a freed object if the stack held the last reference to it.
     mode = _TunedConvolution()  # type: ignore[no-untyped-call]
 
     def start() -> None:
-        engine._push_on_torch_dispatch_stack(mode)
+        internals.push_dispatch_mode(mode)
 
     def finish(*_: object) -> None:
-        engine._pop_torch_dispatch_stack(None)
+        internals.pop_dispatch_mode()
 
     tuned = [node for node in plan.running if _suits(plan, node)]
     with ExitStack() as hooks:

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from eachgrad import internals
 from eachgrad.errors import NotSeparable
+from eachgrad.internals import TorchDispatchMode, tree_leaves, tree_map_only
 
 _LARGE = 2.0**15  # Stands in for inf: it fits float16, and exp(-_LARGE) is still zero.
 
@@ -34,16 +34,16 @@ class FiniteInputs(TorchDispatchMode):
             return tensor
         # Inside a mode, operations overlook a lazy conjugate or negation, and would drop it.
         if tensor.is_conj():
-            return self._finite(tensor._conj())._conj()
+            return internals.conjugate_view(self._finite(internals.conjugate_view(tensor)))
         if tensor.is_neg():
-            return self._finite(tensor._neg_view())._neg_view()
+            return internals.negated_view(self._finite(internals.negated_view(tensor)))
         return tensor.nan_to_num(*self._stand_ins)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.is_view or torch.Tag.inplace_view in func.tags or "empty" in func.__name__:
             return func(*args, **kwargs)
-        written = args[:1] if func._schema.is_mutable and "out" not in kwargs else ()
+        written = args[:1] if internals.schema(func).is_mutable and "out" not in kwargs else ()
         for tensor in tree_leaves(written):
             if isinstance(tensor, Tensor) and _can_hold_nan(tensor):
                 tensor.nan_to_num_(*self._stand_ins)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from eachgrad import internals
 from eachgrad.errors import EachgradError
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Edge, Grads, Node
@@ -71,7 +72,7 @@ def _check_unreached(edge: Edge, place: str) -> None:
     """The pass stops above this edge, so show its hooks a zero gradient and see what comes back."""
     zeros, edges = nodes.zeros(edge), nodes.gradient_edges([edge])
     (returned,) = torch.autograd.grad(edges, edges, [zeros], retain_graph=True)
-    if zeros._version or not (returned is zeros or returned.is_set_to(zeros)):
+    if internals.version(zeros) or not (returned is zeros or returned.is_set_to(zeros)):
         _refuse(place)
 
 
@@ -110,7 +111,7 @@ def watching(
     A gradient that no hook has touched arrives as the very tensor that was sent, so no value is
     read. For that, one that has several parts is added up here. ``ours`` are hooks to pass over.
     """
-    sent = {graph.root: (root_grad, root_grad._version)}
+    sent = {graph.root: (root_grad, internals.version(root_grad))}
     uses = Counter(edge for node in running for edge in graph.inputs[node].values())
 
     has_strangers = graph.has_empty  # Their zeros make autograd add into a tensor of its own.
@@ -126,14 +127,14 @@ def watching(
                 grad, onward[slot] = sent[edge][0].add_(grad), None
             elif uses[edge] > 1 and not has_strangers:
                 grad = onward[slot] = nodes.dense(grad).clone()
-            sent[edge] = grad, grad._version
+            sent[edge] = grad, internals.version(grad)
         return tuple(onward)
 
     def receive(node: Node, grads: Grads) -> None:
         for edge in graph.edges(node):
             if edge in sent:
                 grad, version = sent.pop(edge)
-                if grad._version != version or not _same(grad, grads[edge[1]]):
+                if internals.version(grad) != version or not _same(grad, grads[edge[1]]):
                     _refuse(_place(node))
 
     with ExitStack() as undo:

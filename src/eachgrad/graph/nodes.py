@@ -1,4 +1,4 @@
-"""The one place that reads autograd's semi-private attributes.
+"""The one place that reads the private attributes of autograd's nodes and engine.
 
 ``tests/graph/test_nodes.py`` fails when a torch release changes them.
 """
@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.checkpoint import GraphExecGroup
+
+from eachgrad import internals
 
 Node: TypeAlias = Any
 Edge: TypeAlias = tuple[Node, int]  # A node, and one output of the operation that it undoes.
@@ -67,9 +69,13 @@ def next_sequence_number() -> int:
     return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def in_backward_or_transform() -> bool:
     """Whether a forward pass now is a checkpoint's second one, or runs under ``torch.func``."""
-    return torch._C._current_graph_task_id() != -1 or torch._C._are_functorch_transforms_active()
+    return in_backward() or internals.are_transforms_active()
 
 
 def backward_keeps_graph() -> bool:
@@ -120,6 +126,10 @@ def saves(node: Node, attribute: str) -> bool:
     return is_custom(node) or hasattr(type(node), f"_saved_{attribute}")
 
 
+def saves_tensor(node: Node, attribute: str) -> bool:
+    return hasattr(type(node), f"_raw_saved_{attribute}")
+
+
 def is_packed(node: Node, attribute: str) -> bool:
     """Whether reading a saved tensor calls a hook, as it does in a checkpoint."""
     return getattr(node, f"_raw_saved_{attribute}").unpack_hook is not None
@@ -148,6 +158,11 @@ def saves_sparse(node: Node, attribute: str) -> bool:
 def is_packing() -> bool:
     """Whether tensors saved now would go to a hook, as they do in a checkpoint."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def packing_hooks() -> Any:
+    """The pair of hooks that would pack and unpack a tensor saved now, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def _plain(value: Any) -> Any:

@@ -7,8 +7,8 @@ from functools import cache
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from eachgrad import internals
 from eachgrad.errors import InvalidArgument
 
 _VARIABLE = "EACHGRAD_TUNED_KERNELS"
@@ -56,8 +56,7 @@ def can_tune(*tensors: Tensor) -> bool:
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.layout == torch.strided
         and not (records and tensor.requires_grad)
-        and torch._C._has_storage(tensor)  # false under vmap
-        and not (tensor.is_neg() or tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
+        and internals.is_plain_memory(tensor)
         for tensor in tensors
     )
     return plain and tuned_enabled() and not (torch.compiler.is_compiling() or is_traced())
@@ -65,9 +64,9 @@ def can_tune(*tensors: Tensor) -> bool:
 
 def is_traced() -> bool:
     """Whether all work must show as operators, because a step is being recorded."""
-    if not torch._C._len_torch_dispatch_stack():
+    if not internals.dispatch_mode_count():
         return False
-    return any(getattr(mode, "is_tracing", False) for mode in _get_current_dispatch_mode_stack())
+    return any(getattr(mode, "is_tracing", False) for mode in internals.dispatch_modes())
 
 
 def vector_lanes() -> int:

@@ -12,6 +12,11 @@ def mends_exactly(device: torch.device) -> bool:
     return is_host(device)
 
 
+def wait_for(device: torch.device) -> None:
+    """The last resort: all that is queued on the device has run when this returns."""
+    torch.accelerator.synchronize(device)
+
+
 def mended(
     values: Tensor,
     trusted: Tensor,

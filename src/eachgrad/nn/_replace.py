@@ -10,15 +10,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as all_modules
 
+from eachgrad import internals
 from eachgrad.errors import InvalidArgument
 from eachgrad.nn._group_norm import Activation, GroupNorm, group_norm
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 _FUSABLE: dict[type, Activation] = {nn.ReLU: "relu", nn.SiLU: "silu"}
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def replace_group_norm(model: _Model, *, fuse: bool = True) -> _Model:
@@ -42,7 +41,7 @@ def replace_group_norm(model: _Model, *, fuse: bool = True) -> _Model:
             module.__class__ = GroupNorm
     for module in model.modules():
         if fuse and _is_plain_sequence(module):
-            layers = list(module._modules.values())
+            layers = list(internals.own_children(module).values())
             if any(map(_fusable_activation, layers, layers[1:])):
                 original: type = type(module)
                 module.__class__ = _fusing(original)
@@ -89,9 +88,7 @@ def _is_plain_sequence(module: nn.Module) -> bool:
 
 def _is_watched(module: Any) -> bool:
     """Whether skipping this module's call would skip somebody's code."""
-    return "forward" in vars(module) or any(
-        getattr(module, hooks) or getattr(all_modules, f"_global{hooks}") for hooks in _HOOKS
-    )
+    return "forward" in vars(module) or internals.has_hooks(module)
 
 
 @cache

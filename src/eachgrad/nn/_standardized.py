@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from eachgrad import internals
 from eachgrad.errors import InvalidArgument
 from eachgrad.nn._checks import check_counts, check_eps, check_floating
 from eachgrad.precision import cast, widened
@@ -31,7 +32,7 @@ def standardize_weight(weight: Tensor, eps: float = 1e-5) -> Tensor:
     return cast(F.layer_norm(widened(weight), weight.shape[1:], eps=eps), weight.dtype)
 
 
-class WSConv(torch.nn.modules.conv._ConvNd):
+class WSConv(internals.ConvBase):
     """What the three ranks share. It comes before a stock convolution in the order of bases."""
 
     def __init__(

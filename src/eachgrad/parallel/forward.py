@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from eachgrad import internals
 from eachgrad.errors import InvalidArgument
 from eachgrad.generators import default_generators
+from eachgrad.graph import nodes
+from eachgrad.internals import tree_leaves, tree_map_only
 from eachgrad.parallel.collectives import take
 from eachgrad.parallel.partition import Partition
 from eachgrad.parallel.ranks import Ranks, checksum, digest
@@ -59,7 +61,7 @@ class ShardedForward:
                     stack.enter_context(torch.inference_mode(False))
                     stack.enter_context(torch.no_grad())
                 # A checkpoint reruns part of the model, from the inside, during the backward pass.
-                if split_among(args, kwargs) or torch._C._current_graph_task_id() != -1:
+                if split_among(args, kwargs) or nodes.in_backward():
                     args, kwargs = self._entered(args, kwargs)
                     stack.enter_context(self._local_parameters())
                     return self._run(call, args, kwargs)
@@ -85,10 +87,10 @@ class ShardedForward:
             args = (x, *args[1:])
         elif key:
             kwargs = kwargs | {key: x}
-        version = None if x is given else x._version
+        version = None if x is given else internals.version(x)
         forward = self.earlier or type(self.module).forward.__get__(self.module)
         output = forward(*args, **kwargs)
-        if version is not None and x._version != version:  # the module wrote to its input
+        if version is not None and internals.version(x) != version:  # the module wrote to its input
             given.copy_(whole(x, f"Writing in place to the input of {self.place}"))
         return output
 
@@ -108,14 +110,14 @@ class ShardedForward:
     def _local_parameters(self) -> Iterator[bool]:
         """Show the model its DTensor parameters as split or whole. Yield whether any is split."""
         slots: list[tuple[dict[str, Any], str, Any]] = [
-            (module._parameters, name, parameter)
+            (internals.own_parameters(module), name, parameter)
             for module in self.module.modules()
-            for name, parameter in module._parameters.items()
+            for name, parameter in internals.own_parameters(module).items()
             if isinstance(parameter, DTensor)
         ]
         distinct = {id(parameter): parameter for _, _, parameter in slots}
         entered = {key: enter(parameter, self.ranks) for key, parameter in distinct.items()}
-        versions = {key: x._version for key, x in entered.items()}
+        versions = {key: internals.version(x) for key, x in entered.items()}
         try:
             for table, name, parameter in slots:
                 table[name] = entered[id(parameter)]
@@ -124,7 +126,8 @@ class ShardedForward:
             for table, name, parameter in slots:
                 table[name] = parameter
             for key, x in entered.items():
-                if x._version != versions[key]:  # a DTensor does not see writes to its local tensor
+                # A DTensor does not see writes to its local tensor.
+                if internals.version(x) != versions[key]:
                     torch.autograd.graph.increment_version(distinct[key])
 
     @contextmanager

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eachgrad import internals
 from eachgrad.errors import EachgradError
+from eachgrad.graph import nodes
 from eachgrad.parallel.partition import Partition
 
 
@@ -26,7 +28,7 @@ def saving_in_pieces(
     if rows is shard or not torch.is_grad_enabled():
         yield
         return
-    outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    outer = nodes.packing_hooks()
     keep, restore = outer or (_keep, _restore)
     dim, (own_start, own_stop) = partition.dim, partition.own
     first, end = max(start, own_start), min(start + rows.shape[dim], own_stop)
@@ -54,13 +56,13 @@ def saving_in_pieces(
 
 
 def _keep(x: Tensor) -> tuple[Tensor, int]:
-    return x.detach(), x._version
+    return x.detach(), internals.version(x)
 
 
 def _restore(kept: tuple[Tensor, int]) -> Tensor:
     """Autograd does not check the versions of tensors that hooks have packed."""
     x, version = kept
-    if x._version != version:
+    if internals.version(x) != version:
         raise EachgradError(
             "A sharded convolution's input or weight was modified by an inplace operation before "
             "its gradient was computed. Use an out-of-place operation, or run backward first."

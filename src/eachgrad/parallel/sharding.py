@@ -6,6 +6,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from eachgrad import internals
 from eachgrad.errors import InvalidArgument
 from eachgrad.parallel.collectives import take
 from eachgrad.parallel.dtensor import Spread
@@ -74,9 +75,9 @@ def sharded_across(module: nn.Module) -> list[Ranks]:
 
 def _is_convolution(module: nn.Module) -> bool:
     """A stock convolution, or another package's layer with an ``[out, in, *kernel]`` weight."""
-    if isinstance(module, nn.modules.conv._ConvNd):
+    if isinstance(module, internals.ConvBase):
         return True
-    weight = module._parameters.get("weight")
+    weight = internals.own_parameters(module).get("weight")
     return weight is not None and weight.ndim in (3, 4, 5) and not isinstance(module, nn.LayerNorm)
 
 
@@ -89,7 +90,7 @@ def _weight_partitions(module: nn.Module, ranks: Ranks, split: Split) -> dict[in
     partitions: dict[int, Partition] = {}
     narrow: list[tuple[str, Partition]] = []
     for name, layer in module.named_modules():
-        weight = layer._parameters.get("weight")
+        weight = internals.own_parameters(layer).get("weight")
         if not _is_layer(layer) or weight is None:
             continue
         dim = 0
@@ -100,7 +101,7 @@ def _weight_partitions(module: nn.Module, ranks: Ranks, split: Split) -> dict[in
             narrow.append((name or type(layer).__name__, partition))
             continue
         partitions.setdefault(id(weight), partition)
-        bias = layer._parameters.get("bias")
+        bias = internals.own_parameters(layer).get("bias")
         if bias is not None and bias.ndim == 1 and Partition.chunked(ranks, 0, len(bias)).narrowest:
             partitions.setdefault(id(bias), Partition.chunked(ranks, 0, len(bias)))
     if narrow and not partitions:
@@ -131,9 +132,9 @@ def _distribute_parameters(
         value = spread.wrap(local if partition is None else take(local, partition))
         replacements[id(original)] = nn.Parameter(value, original.requires_grad)
     for child in module.modules():
-        for name, parameter in child._parameters.items():
+        for name, parameter in internals.own_parameters(child).items():
             if parameter is not None:
-                child._parameters[name] = replacements[id(parameter)]
+                internals.own_parameters(child)[name] = replacements[id(parameter)]
 
 
 def _check_arguments(module: nn.Module, mesh: DeviceMesh, split: Split) -> None:

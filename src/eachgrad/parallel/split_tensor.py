@@ -14,9 +14,10 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from eachgrad import internals
 from eachgrad.errors import EachgradError, InvalidArgument
+from eachgrad.internals import tree_leaves, tree_map_only
 from eachgrad.parallel.collectives import exchange, fork, gather, take
 from eachgrad.parallel.dtensor import Spread, from_local, settled, to_local
 from eachgrad.parallel.partition import Partition
@@ -64,7 +65,7 @@ class SplitTensor(Tensor):
     def __new__(
         cls, local: Tensor, partition: Partition, view_of: "SplitTensor | None" = None
     ) -> Self:
-        self: Self = Tensor._make_wrapper_subclass(
+        self: Self = internals.wrapper_tensor(
             cls,
             resized(local.shape, partition.dim, partition.size),
             dtype=local.dtype,
@@ -84,11 +85,11 @@ class SplitTensor(Tensor):
     @property
     def local(self) -> Tensor:
         # Only a custom Function's forward, and inference mode, turn forward-mode gradients off.
-        in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        in_function = not (internals.is_forward_ad_enabled() or torch.is_inference_mode_enabled())
         if in_function and self._local.requires_grad:
             raise _unseen("A custom autograd.Function")
         for copy in self._copies:
-            if copy.witness._version != copy.version:
+            if internals.version(copy.witness) != copy.version:
                 raise _lost_write(copy)
         return self._local
 
@@ -102,7 +103,7 @@ class SplitTensor(Tensor):
         """Refuse, from now on, any write that a true view would have passed on."""
         witness = copy.detach()
         witness.data = copy.new_empty(0)
-        self._copies.append(_Copy(operation, weakref.ref(copy), witness, copy._version))
+        self._copies.append(_Copy(operation, weakref.ref(copy), witness, internals.version(copy)))
 
     def full_tensor(self) -> Tensor:
         """Gather the whole tensor, as `DTensor.full_tensor` does."""
@@ -115,7 +116,7 @@ class SplitTensor(Tensor):
         kwargs = kwargs or {}
         name = name_of(func)
         if name in _SHAPE_QUERIES:
-            with torch._C.DisableTorchFunctionSubclass():
+            with internals.no_subclass_functions():
                 return func(*args, **kwargs)
         if name in _REFUSED:
             raise _unseen(name)
@@ -226,13 +227,15 @@ def _gathered_call(func: TorchFunction, args: Sequence[Any], kwargs: dict[str, A
     name = name_of(func)
     sources = {id(x): x for x in split_among(args, kwargs)}
     copies = {key: whole(x, name) for key, x in sources.items()}
-    versions = {key: copy._version for key, copy in copies.items()}
+    versions = {key: internals.version(copy) for key, copy in copies.items()}
     args, kwargs = tree_map_only(SplitTensor, lambda x: copies[id(x)], (args, kwargs))
     result = func(*args, **kwargs)
-    bases = {id(t._base) for t in tree_leaves(result) if isinstance(t, Tensor)} | {id(result)}
+    bases = {id(internals.base(t)) for t in tree_leaves(result) if isinstance(t, Tensor)} | {
+        id(result)
+    }
     for key, source in sources.items():
         copy = copies[key]
-        if copy._version != versions[key]:
+        if internals.version(copy) != versions[key]:
             source.writable().copy_(take(copy, source.partition))
             result = source if result is copy else result
         elif id(copy) in bases:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
+from eachgrad.internals import tree_map_only
 from eachgrad.parallel.dtensor import Spread, gathered
 
 _SCALARS = {"step", "mu_product", "eta", "mu"}  # torch's optimisers keep these as plain tensors

@@ -8,17 +8,19 @@ from typing import Self, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from eachgrad import arguments
+from eachgrad import arguments, internals
 from eachgrad.errors import InvalidArgument
+from eachgrad.internals import BatchNormBase
 
 _PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _PLAIN_FORWARDS = {kind.forward for kind in _PLAIN}
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 _Norm = TypeVar("_Norm", bound=nn.Module)
-Replace = Callable[[str, _BatchNorm], nn.Module]  # Takes a layer's name for errors, and the layer.
+Replace = Callable[
+    [str, BatchNormBase], nn.Module
+]  # Takes a layer's name for errors, and the layer.
 
 
 def replace_batch_norm(
@@ -41,7 +43,7 @@ def replace_batch_norm(
     """
     groups = arguments.count("groups", groups)
 
-    def replace(name: str, layer: _BatchNorm) -> nn.Module:
+    def replace(name: str, layer: BatchNormBase) -> nn.Module:
         return _frozen(name, layer) if keep_statistics else _group_norm(name, layer, groups)
 
     return replace_layers(model, replace, warns=keep_statistics is None)
@@ -51,7 +53,7 @@ def replace_layers(model: nn.Module, replace: Replace, warns: bool) -> nn.Module
     places = [
         (path, layer)
         for path, layer in model.named_modules(remove_duplicate=False)
-        if isinstance(layer, _BatchNorm)
+        if isinstance(layer, BatchNormBase)
     ]
     # Build them all first, so that a refusal leaves the model as it was. Shared layers stay shared.
     new = {x: replace(f"{path or 'The model'} ({type(x).__name__})", x) for path, x in places}
@@ -70,7 +72,7 @@ def replace_layers(model: nn.Module, replace: Replace, warns: bool) -> nn.Module
     return model
 
 
-def _has_learnt(layer: _BatchNorm) -> bool:
+def _has_learnt(layer: BatchNormBase) -> bool:
     mean = layer.running_mean
     return mean is not None and not mean.is_meta and bool(mean.any())
 
@@ -82,7 +84,7 @@ class GroupNormThen(nn.GroupNorm):
         return _through_children(self, super().forward(input))
 
 
-class FrozenBatchNorm(_BatchNorm):
+class FrozenBatchNorm(BatchNormBase):
     """BatchNorm that ``train()`` leaves in eval mode, and then its child layers."""
 
     def _check_input_dim(self, input: Tensor) -> None:
@@ -103,7 +105,7 @@ def _through_children(layer: nn.Module, x: Tensor) -> Tensor:
     return x
 
 
-def _group_norm(name: str, layer: _BatchNorm, groups: int) -> nn.Module:
+def _group_norm(name: str, layer: BatchNormBase, groups: int) -> nn.Module:
     channels = layer.num_features
     if not isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d):
         groups = min(groups, max(1, channels // 8))
@@ -111,26 +113,26 @@ def _group_norm(name: str, layer: _BatchNorm, groups: int) -> nn.Module:
     return group_norm_like(name, layer, groups)
 
 
-def group_norm_like(name: str, layer: _BatchNorm, groups: int) -> nn.GroupNorm:
+def group_norm_like(name: str, layer: BatchNormBase, groups: int) -> nn.GroupNorm:
     after = _layers_after(name, layer)
     kind = GroupNormThen if after else nn.GroupNorm
     norm = kind(groups, layer.num_features, layer.eps, layer.affine, device=torch.device("meta"))
     return _filled(norm, layer, ("weight", "bias"), after)
 
 
-def _frozen(name: str, layer: _BatchNorm) -> FrozenBatchNorm:
+def _frozen(name: str, layer: BatchNormBase) -> FrozenBatchNorm:
     if layer.running_mean is None:
         raise InvalidArgument(f"{name} has no statistics to keep. Use keep_statistics=False.")
     return _frozen_with(layer, _layers_after(name, layer))
 
 
-def _frozen_with(layer: _BatchNorm, after: dict[str, nn.Module]) -> FrozenBatchNorm:
+def _frozen_with(layer: BatchNormBase, after: dict[str, nn.Module]) -> FrozenBatchNorm:
     norm = FrozenBatchNorm(layer.num_features, layer.eps, affine=layer.affine, device="meta")
     return _filled(norm, layer, ("weight", "bias", *_STATISTICS), after)
 
 
 def _filled(
-    norm: _Norm, layer: _BatchNorm, names: tuple[str, ...], after: dict[str, nn.Module]
+    norm: _Norm, layer: BatchNormBase, names: tuple[str, ...], after: dict[str, nn.Module]
 ) -> _Norm:
     norm.train(layer.training)
     for name, part in ({name: getattr(layer, name) for name in names} | after).items():
@@ -138,7 +140,7 @@ def _filled(
     return norm
 
 
-def _layers_after(name: str, layer: _BatchNorm) -> dict[str, nn.Module]:
+def _layers_after(name: str, layer: BatchNormBase) -> dict[str, nn.Module]:
     """A subclass's own forward may apply its children after the normalisation, and do no more."""
     if layer.num_features == 0:
         raise InvalidArgument(f"{name} is not initialised. Run the model on made-up input first.")
@@ -154,7 +156,8 @@ def _layers_after(name: str, layer: _BatchNorm) -> dict[str, nn.Module]:
         theirs, used = trial(x.clone()), list(order)
         ours = _frozen_with(trial, {key: getattr(trial, key) for key in used})
         is_whole = ours.state_dict().keys() == trial.state_dict().keys()
-        if is_whole and sorted(used) == sorted(trial._modules) and torch.allclose(ours(x), theirs):
+        uses_each_once = sorted(used) == sorted(internals.own_children(trial))
+        if is_whole and uses_each_once and torch.allclose(ours(x), theirs):
             return {key: getattr(layer, key) for key in used}
     raise InvalidArgument(
         f"{name} has its own forward method, which does more than apply its child layers after "

@@ -11,10 +11,10 @@ from typing import IO, Any, Protocol
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
 from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.files import replacing
+from eachgrad.internals import tree_map_only
 
 File = str | os.PathLike[str] | IO[bytes]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from eachgrad import internals
 from eachgrad.errors import SamplesInteract
 from eachgrad.privacy.flow.places import Place, quoted
 
@@ -148,9 +149,9 @@ def state_leak(model: nn.Module, name: str, place: Place | None = None) -> Sampl
 
 def stores_or_mixes(layer: nn.Module) -> bool:
     """Whether this is a stock layer that, in its present mode, breaks the guarantee."""
-    if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+    if isinstance(layer, internals.BatchNormBase):
         return layer.training or layer.running_mean is None
-    if isinstance(layer, nn.modules.instancenorm._InstanceNorm):
+    if isinstance(layer, internals.InstanceNormBase):
         return layer.training and layer.track_running_stats
     return isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
 
@@ -163,12 +164,12 @@ def remedy_for(layer: nn.Module) -> str:
 def _stock_remedy(layer: nn.Module) -> str | None:
     if not stores_or_mixes(layer):
         return None
-    if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+    if isinstance(layer, internals.BatchNormBase):
         return (
             "Swap it for GroupNorm with eachgrad.privacy.replace_batch_norm(model), or put it in "
             "eval mode with running statistics from public data."
         )
-    if isinstance(layer, nn.modules.instancenorm._InstanceNorm):
+    if isinstance(layer, internals.InstanceNormBase):
         return "Build it with track_running_stats=False."
     return "Build it without max_norm."
 

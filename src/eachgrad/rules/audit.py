@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from eachgrad import releases
 from eachgrad.forms import Dense
@@ -22,6 +21,7 @@ from eachgrad.graph import derive, families, nodes  # noqa: F401  (families regi
 from eachgrad.graph.claims import Claims
 from eachgrad.graph.layout import Layout
 from eachgrad.graph.nodes import Edge, Node
+from eachgrad.internals import tree_leaves
 from eachgrad.rules import registry
 from eachgrad.rules.audit_cases import CASES, DEVICE_CASES, Operands
 from eachgrad.rules.carry import find_carry

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.loss import _Loss
 
 from eachgrad.compat.backpack._penalties import refuse_penalties
 from eachgrad.compat.backpack._recording import CALLS, TOKEN, EdgeKey, ModuleCall
@@ -16,6 +15,7 @@ from eachgrad.errors import InvalidArgument
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Edge, Node
 from eachgrad.graph.walk import Graph
+from eachgrad.internals import LossBase
 
 
 class Backward:
@@ -106,7 +106,7 @@ class Backward:
     def layers_ending_at(self, edge: Edge) -> list[ModuleCall]:
         """The calls that give one value or more per sample there, innermost first."""
         calls = self.calls_ending_at(edge)
-        return [c for c in calls if not isinstance(c.module, _Loss) and self.shape_at(c, edge)]
+        return [c for c in calls if not isinstance(c.module, LossBase) and self.shape_at(c, edge)]
 
     def index_at(self, call: ModuleCall, edge: Edge) -> int:
         return [self.edge(key) for key in call.outputs].index(edge)

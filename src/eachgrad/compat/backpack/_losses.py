@@ -5,8 +5,6 @@ from functools import cached_property
 from typing import Any
 
 from torch import Tensor
-from torch.nn.modules.loss import _Loss
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from eachgrad.compat.backpack._backward import Backward
 from eachgrad.compat.backpack._recording import ModuleCall, stamp, tensors_in
@@ -22,6 +20,7 @@ from eachgrad.curvature.trials import noise
 from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.graph.layout import Layout
 from eachgrad.graph.nodes import Edge, Shape
+from eachgrad.internals import LossBase, tree_flatten, tree_unflatten
 
 _ONE_MODULE = "Compute the whole loss in one extended module that has no loss modules inside."
 
@@ -94,7 +93,7 @@ def losses_of(backward: Backward, *, by_sample: bool = False) -> list[Loss]:
 
 def _find(backward: Backward) -> list[Loss]:
     def official(edge: Edge) -> list[ModuleCall]:
-        return [c for c in backward.calls_ending_at(edge) if isinstance(c.module, _Loss)]
+        return [c for c in backward.calls_ending_at(edge) if isinstance(c.module, LossBase)]
 
     def home_made(edge: Edge) -> list[ModuleCall]:
         scalars = (c for c in backward.calls_ending_at(edge) if not backward.shape_at(c, edge))

@@ -15,13 +15,13 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.loss import _Loss
 from torch.nn.utils.parametrize import ParametrizationList
-from torch.utils._pytree import tree_leaves, tree_map
 
+from eachgrad import internals
 from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Shape
+from eachgrad.internals import LossBase, tree_leaves, tree_map
 
 Module = TypeVar("Module", bound=nn.Module)
 EdgeKey: TypeAlias = tuple[object, int]  # An edge, with its node's token in place of the node.
@@ -125,7 +125,7 @@ def _leaf(module: nn.Module, leaf: Any) -> Any:
 
 def _whole(tensor: Tensor) -> Tensor:
     """The tensor that ``tensor`` merely reshapes: a view's node may drop out of the graph."""
-    base = tensor._base
+    base = internals.base(tensor)
     if base is None or base.grad_fn is None or base.numel() != tensor.numel():
         return tensor
     same = base.is_contiguous() and tensor.is_contiguous() and base.dtype == tensor.dtype
@@ -154,7 +154,9 @@ def stamp(module: nn.Module, inputs: list[Tensor]) -> list[Any]:
     """Differs once the module's settings, its weights or these inputs have changed."""
     buffers = list(module.buffers(recurse=False))
     settings = [getattr(module, name, None) for name in getattr(module, "__constants__", ())]
-    versions = [tensor._version for tensor in inputs + buffers if not tensor.is_inference()]
+    versions = [
+        internals.version(tensor) for tensor in inputs + buffers if not tensor.is_inference()
+    ]
     return [*settings, *map(id, buffers), *versions]
 
 
@@ -187,7 +189,7 @@ def _after(module: nn.Module, args: Any, kwargs: Any, result: Any = None) -> Non
         [None if output.grad_fn is None else _key(output) for output in outputs],
         [tuple(x.shape) for x in given],
         [tuple(output.shape) for output in outputs],
-        stamp(module, given) if isinstance(module, _Loss) or not outputs[0].dim() else None,
+        stamp(module, given) if isinstance(module, LossBase) or not outputs[0].dim() else None,
         [
             tuple(_detached(module, value) for value in args),
             {name: _detached(module, value) for name, value in kwargs.items()},
@@ -218,7 +220,7 @@ def extend(module: Module, debug: bool = False, use_converter: bool = False) -> 
         )
     if debug:
         print("[DEBUG] Extending", module)
-    if _before not in module._forward_pre_hooks.values():
+    if _before not in internals.forward_pre_hooks(module):
         module.register_forward_pre_hook(_before, with_kwargs=True)
         module.register_forward_hook(_after, with_kwargs=True, always_call=True)
     for child in module.children():

@@ -7,19 +7,21 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from numbers import Integral, Number
+from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 
+from eachgrad import internals
+from eachgrad.arguments import is_integer
 from eachgrad.curvature.functions.reading import KeptPlaces
 from eachgrad.curvature.trials import noise
 from eachgrad.graph import nodes
 from eachgrad.graph.nodes import Node
+from eachgrad.internals import tree_leaves, tree_map
 
 _OUT_OF_TORCH = frozenset(["item", "tolist", "numpy", "data_ptr", "__float__", "__array__"])
 _CONVERSIONS = frozenset(["item", "tolist", "numpy", "float"])
@@ -127,7 +129,9 @@ class _BackwardTrial(TorchFunctionMode):
 
     def _is_input_or_output(self, tensor: Tensor) -> bool:
         # A view made in the forward pass claims to require a gradient, and has no node.
-        if not tensor.requires_grad or (tensor.grad_fn is None and tensor._base is not None):
+        if not tensor.requires_grad or (
+            tensor.grad_fn is None and internals.base(tensor) is not None
+        ):
             return any(getattr(edge[0], "variable", None) is tensor for edge in self._inputs)
         edge = nodes.edge_of(tensor)
         return edge[0] is self._node or edge in self._inputs
@@ -160,7 +164,7 @@ class _BackwardTrial(TorchFunctionMode):
         return self._stand_in(value, reason, is_harmless=harmless)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch._C._is_fwd_grad_enabled():  # In another Function's forward, which answers.
+        if not internals.is_forward_ad_enabled():  # In another Function's forward, which answers.
             return self._noted(func(*args, **(kwargs or {})))
         args, kwargs = tree_map(self._met, (args, kwargs or {}))
         name, source = func.__name__, next(filter(_is_attached, tree_leaves((args, kwargs))), None)
@@ -202,7 +206,7 @@ class _BackwardTrial(TorchFunctionMode):
 def _is_number(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "fc"
-    return isinstance(value, Number) and not isinstance(value, Integral)
+    return isinstance(value, Number) and not (is_integer(value) or isinstance(value, bool))
 
 
 def _computed(place: str) -> str:

@@ -18,6 +18,8 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
+from eachgrad import internals
+
 Instruction: TypeAlias = tuple[CodeType, int]  # One instruction.
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -47,7 +49,7 @@ class Decisions:
             (i, a): s for i, x in enumerate(inputs) for a, s in enumerate(x.shape)
         }
         symbolic = {at: size.node for at, size in sizes.items() if isinstance(size, torch.SymInt)}
-        self.axes |= {node._expr: at for at, node in symbolic.items()}
+        self.axes |= {internals.symbol_of(node): at for at, node in symbolic.items()}
         for environment in {node.shape_env for node in symbolic.values()}:
             evaluate = environment.evaluate_sym_node
             environment.evaluate_sym_node = lambda *a, f=evaluate, **k: self._decide(f, *a, **k)
@@ -117,7 +119,7 @@ def _steps(program: ExportedProgram) -> Iterator[str]:
         names: dict[fx.Node, str] = {}
         steps = 0
         for node in module.graph.nodes:
-            value, schema = node.meta.get("val"), getattr(node.target, "_schema", None)
+            value, schema = node.meta.get("val"), internals.schema(node.target)
             if isinstance(value, (torch.SymInt, torch.SymBool, torch.SymFloat)):
                 names[node] = str(value)
             elif schema is not None and (schema.name in _COPIES or _is_whole_slice(node)):

@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from eachgrad import internals
 from eachgrad.errors import InvalidArgument
 from eachgrad.export.tracing.half import LARGEST, is_lost
+from eachgrad.internals import keystr, tree_leaves, tree_map_with_path
 
 
 class FlatModel(nn.Module):
@@ -90,7 +91,7 @@ def _rebuilt(
     """A copy with other tensors. Objects that torch cannot take apart are copied by attribute."""
 
     def leaf(keys: Any, value: Any) -> Any:
-        name = path + pytree.keystr(keys)
+        name = path + keystr(keys)
         if isinstance(value, Tensor):
             return change(name, value)
         if id(value) in above or not _holds_tensors(value, set()):
@@ -104,7 +105,7 @@ def _rebuilt(
                 object.__setattr__(twin, key, new)
         return twin
 
-    return pytree.tree_map_with_path(leaf, tree)
+    return tree_map_with_path(leaf, tree)
 
 
 def _parts(value: Any) -> dict[Any, Any]:
@@ -121,7 +122,7 @@ def _holds_tensors(value: Any, seen: set[int]) -> bool:
     if isinstance(value, Tensor) or id(value) in seen:
         return isinstance(value, Tensor)
     seen.add(id(value))
-    return any(_holds_tensors(part, seen) for part in pytree.tree_leaves(_parts(value)))
+    return any(_holds_tensors(part, seen) for part in tree_leaves(_parts(value)))
 
 
 def _distinct(paths: Sequence[str], taken: Sequence[str]) -> list[str]:
@@ -166,7 +167,7 @@ def standing_in(model: nn.Module, dtype: torch.dtype | None) -> Iterator[None]:
             for kind in ("_parameters", "_buffers"):
                 state[kind] = {k: copied(prefix + dot + k, v) for k, v in state[kind].items()}
             if isinstance(module, nn.RNNBase):
-                module._init_flat_weights()
+                internals.refresh_flat_weights(module)
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             _set_eval_mode(model)
             yield

@@ -3,14 +3,14 @@
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
-from torch.fx.experimental import _config as shape_config
 
+from eachgrad import internals
 from eachgrad.errors import EachgradError
 from eachgrad.export.storage import summary
 from eachgrad.export.tracing.branches import Decisions
@@ -60,15 +60,7 @@ def tracing_mode() -> Iterator[None]:
         return "torchvision" not in record.getMessage()
 
     with ExitStack() as stack:
-        stack.enter_context(shape_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
-        with suppress(ImportError):  # Older releases lack these, and fix that length.
-            from torch.export._patches import (
-                register_gru_while_loop_decomposition,
-                register_lstm_while_loop_decomposition,
-            )
-
-            stack.enter_context(register_lstm_while_loop_decomposition())
-            stack.enter_context(register_gru_while_loop_decomposition())
+        stack.enter_context(internals.exporting_any_size())
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*(LeafSpec|_flat_weights|_check_is_size)")
         logger.addFilter(is_relevant)
@@ -126,7 +118,7 @@ def _refuse_groups_by_batch(program: ExportedProgram, fixed_batches: Sequence[in
     for node in program.graph.nodes:
         if any(source.name in computed for source in node.all_input_nodes):
             computed.add(node.name)
-        schema = getattr(node.target, "_schema", None)
+        schema = internals.schema(node.target)
         if schema is None or "conv" not in schema.name:
             continue
         arguments = dict(zip((a.name for a in schema.arguments), node.args, strict=False))

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
+from eachgrad import internals
+
 LARGEST = torch.finfo(torch.float16).max
 _SMALLEST_NORMAL = torch.finfo(torch.float16).tiny
 
@@ -40,7 +42,8 @@ def widen_statistics(program: ExportedProgram) -> ExportedProgram:
     if not any(_is_half(node) and _starts_wide(node) for node in nodes):
         return program
     if any(
-        isinstance(n.target, torch._ops.OpOverload) and n.target._schema.is_mutable for n in nodes
+        isinstance(n.target, internals.OpOverload) and internals.schema(n.target).is_mutable
+        for n in nodes
     ):
         program = program.run_decompositions({})  # This only makes in-place operations pure.
     for module in _graphs(program):
@@ -55,7 +58,7 @@ def _graphs(program: ExportedProgram) -> list[fx.GraphModule]:
 
 def _name(node: fx.Node) -> str:
     """The name of the node's ATen operation, without the underscore of an in-place one."""
-    is_aten = isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten"
+    is_aten = isinstance(node.target, internals.OpOverload) and node.target.namespace == "aten"
     return str(node.target).split(".")[1].rstrip("_") if is_aten else ""
 
 

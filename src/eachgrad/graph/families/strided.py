@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from eachgrad.graph import nodes
 from eachgrad.graph.derive import UNKNOWN, NodeStep, Routed, Verdict, derives, routes
 from eachgrad.graph.families.indexing import scattered, unbroadcast
 from eachgrad.graph.layout import Grid, Layout, varying
 from eachgrad.graph.nodes import Shape
+from eachgrad.internals import TorchDispatchMode
 
 _ALLOCATIONS = frozenset({"new_empty_strided", "new_zeros", "as_strided", "scalar_tensor"})
 _ELEMENTWISE = frozenset(

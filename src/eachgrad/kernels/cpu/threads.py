@@ -12,6 +12,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from eachgrad import internals
+
 _KEPT_SCRATCH = 1 << 23  # values; anything larger is freed after use
 
 _forked = False
@@ -33,7 +35,7 @@ def _openmp_parallel() -> Callable[[int, int, int, int], None] | None:
     if not torch.backends.openmp.is_available():
         return None
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = ctypes.CDLL(internals.library_path()).GOMP_parallel
     except (AttributeError, OSError):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]

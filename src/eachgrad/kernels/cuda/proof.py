@@ -15,8 +15,9 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
+
+from eachgrad import internals
+from eachgrad.internals import tree_leaves
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -206,8 +207,8 @@ def seconds(kernel: Callable[..., object], arguments: Any, device: torch.device)
 def _unobserved(device: torch.device) -> Iterator[None]:
     """A proof may fall within a forward pass, whose modes and autocast are not meant for it."""
     with ExitStack() as stack:
-        stack.enter_context(_disable_current_modes())
-        stack.enter_context(torch._C.DisableTorchFunction())
+        stack.enter_context(internals.dispatch_modes_set_aside())
+        stack.enter_context(internals.no_function_modes())
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         yield

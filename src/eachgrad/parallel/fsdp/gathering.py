@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.distributed.utils import _apply_to_tensors
 
+from eachgrad import internals
 from eachgrad.errors import EachgradError
 from eachgrad.parallel.fsdp.exchange import ShardExchange
-from eachgrad.parallel.fsdp.units import Unit, Weight
+from eachgrad.parallel.fsdp.units import Unit, Weight, apply_to_tensors
 from eachgrad.parallel.ranks import checksum
 
 
@@ -24,9 +24,9 @@ from eachgrad.parallel.ranks import checksum
 def unseen() -> Iterator[None]:
     """Fetching a weight is no part of the user's code, so no mode may follow or change it."""
     with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
+        internals.no_function_modes(),
+        internals.no_dispatch_modes(),
+        internals.no_transforms(),
         torch.inference_mode(False),
         torch.no_grad(),
     ):
@@ -85,9 +85,16 @@ class Gathering:
                     setattr(unit.state, name, hook)
                     undo.callback(delattr, unit.state, name)
             for module in self._model.modules():
-                if any(id(parameter) in self._weights for parameter in module._parameters.values()):
-                    undo.callback(vars(module).__setitem__, "_parameters", module._parameters)
-                    vars(module)["_parameters"] = _ParameterTable(module._parameters, self)
+                if any(
+                    id(parameter) in self._weights
+                    for parameter in internals.own_parameters(module).values()
+                ):
+                    undo.callback(
+                        internals.set_own_parameters, module, internals.own_parameters(module)
+                    )
+                    internals.set_own_parameters(
+                        module, _ParameterTable(internals.own_parameters(module), self)
+                    )
             undo.callback(self._drop_all)
             yield
 
@@ -181,20 +188,21 @@ class Gathering:
         return _cast(output, unit.policy.output_dtype)
 
     def _pack(self, tensor: Tensor) -> Any:
-        with torch._C.DisableTorchFunction():
+        with internals.no_function_modes():
             if type(tensor) is Tensor and tensor.layout is torch.strided:
                 weight = self._by_memory.get(_memory(tensor))
                 if weight is not None and tensor.dtype == weight.dtype:
                     return _View(weight, (tensor.shape, tensor.stride(), tensor.storage_offset()))
             # An output that held its own node would never be freed.
-            return tensor.detach(), 0 if tensor.is_inference() else tensor._version
+            return tensor.detach(), 0 if tensor.is_inference() else internals.version(tensor)
 
     def _unpack(self, packed: Any) -> Tensor:
         if isinstance(packed, _View):
             with unseen():
                 return self._values(packed.weight).as_strided(*packed.geometry)
         tensor: Tensor = packed[0]
-        if not tensor.is_inference() and tensor._version != packed[1]:  # Hooks end torch's check.
+        # Hooks end torch's check.
+        if not tensor.is_inference() and internals.version(tensor) != packed[1]:
             raise RuntimeError(
                 f"A tensor of shape {list(tensor.shape)}, which the gradient needs, has been "
                 "modified by an inplace operation."
@@ -208,11 +216,11 @@ def _leaf(weight: Weight) -> Tensor:
 
 
 def _memory(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    return internals.storage_id(tensor)
 
 
 def _cast(value: Any, dtype: Any) -> Any:
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
-    return _apply_to_tensors(cast, value) if dtype else value
+    return apply_to_tensors(cast, value) if dtype else value

@@ -1,6 +1,6 @@
 """What ``fully_shard`` has done to a model. This is the one place that reads FSDP2's own state."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.utils import _apply_to_tensors
 
 from eachgrad.errors import InvalidArgument
 
@@ -122,3 +123,8 @@ def mesh_of(model: nn.Module) -> DeviceMesh:
     if not meshes:
         raise InvalidArgument("fully_shard holds none of the model's parameters. Leave it out.")
     return meshes[0]
+
+
+def apply_to_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Through the containers that FSDP2 itself looks into."""
+    return _apply_to_tensors(function, value)

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from eachgrad import internals
+from eachgrad.internals import tree_leaves, tree_map_only
 from eachgrad.parallel.split_tensor import (
     SplitTensor,
     TorchFunction,
@@ -99,7 +100,7 @@ def ask_the_shard(func: TorchFunction, /, *args: Any, **kwargs: Any) -> Any:
 @rule("is_contiguous", "stride", "__hash__", "__format__")
 def ask_the_whole(func: TorchFunction, /, *args: Any, **kwargs: Any) -> Any:
     """A shard's strides may differ between ranks, and the model's code must branch alike."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with internals.no_subclass_functions():
         return func(*args, **kwargs)
 
 

@@ -7,8 +7,8 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from eachgrad.internals import tree_map_only
 from eachgrad.parallel.operations.pointwise import pointwise
 from eachgrad.parallel.reducing import Mode, reduce, reduce_local, remaining_dim
 from eachgrad.parallel.split_tensor import SplitTensor, TorchFunction, name_of, rule

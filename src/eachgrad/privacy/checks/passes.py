@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from eachgrad import internals
 from eachgrad.errors import SamplesInteract
 from eachgrad.internals import local_part
 from eachgrad.precision import widened
@@ -74,7 +75,7 @@ class FollowedPass:
         with self.trail.following(self.batch, self.log, runner):
             yield
             if runner is not AT_ONCE and self._snapshot is not None:
-                with torch._C.DisableTorchFunction():
+                with internals.no_function_modes():
                     runner.before_read("a buffer", self._snapshot.replacements())
 
     def record_losses(self, losses_of: Callable[[Any, int], Tensor], batch: Any) -> Tensor:

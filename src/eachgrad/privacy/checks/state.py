@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from eachgrad import internals
 from eachgrad.internals import local_part
 from eachgrad.privacy.containers import tensors_in
 from eachgrad.privacy.flow.shadows import is_followable
@@ -36,7 +37,9 @@ class ModelState:
     def apply(self) -> None:
         for module, attributes in self._attributes:  # Such as the length of a cache.
             # A fully sharded model has other tables of parameters during a step.
-            vars(module).update(attributes, _parameters=module._parameters)
+            table = internals.own_parameters(module)
+            vars(module).update(attributes)
+            internals.set_own_parameters(module, table)
             for added in vars(module).keys() - attributes.keys():
                 del vars(module)[added]
         for table, key, tensor, values, exists in self.slots.values():
@@ -89,8 +92,8 @@ def _sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 def _memory(tensor: Tensor) -> int:
     tensor = local_part(tensor)
-    is_plain = is_followable(tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return int(tensor.untyped_storage()._cdata) if is_plain else id(tensor)
+    is_plain = is_followable(tensor) and not internals.functorch.is_functorch_wrapped_tensor(tensor)
+    return internals.storage_id(tensor) if is_plain else id(tensor)
 
 
 class Snapshot:
@@ -105,7 +108,7 @@ class Snapshot:
         self._tables = [
             (path, table, dict(table.items()))
             for path, module in self._modules.items()
-            for table in (module._buffers, module._parameters)
+            for table in (internals.own_buffers(module), internals.own_parameters(module))
         ]
         self._written: set[str] = set()
 
@@ -137,7 +140,7 @@ class Snapshot:
         for name, slot in self.writes().after.slots.items():
             yield from [] if slot.tensor is None else [(name, slot.tensor)]
         for path, module in self._modules.items():
-            values = [*module._buffers.items()]
+            values = [*internals.own_buffers(module).items()]
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 values += [("_extra_state", x) for x in tensors_in(module.get_extra_state())]
             yield from ((f"{path}.{key}".lstrip("."), x) for key, x in values if x is not None)

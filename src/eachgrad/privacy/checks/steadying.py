@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eachgrad import internals
 from eachgrad.graph import nodes
 from eachgrad.precision import widened
 from eachgrad.privacy.flow.modes import FunctionMode, Modes, OperatorMode
@@ -79,7 +80,7 @@ class Steadying:
             torch.clear_autocast_cache()
 
     def _run(self, func: Any, args: Any, kwargs: NamedArguments) -> Any:
-        if not isinstance(func, torch._ops.OpOverload):
+        if not isinstance(func, internals.OpOverload):
             return func(*args, **kwargs)
         operator = operator_of(func)
         name = operator.name

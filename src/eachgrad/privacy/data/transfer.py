@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
+from eachgrad.internals import tree_map
 from eachgrad.privacy.containers import map_tensors
 from eachgrad.privacy.data.collation import Collated
 

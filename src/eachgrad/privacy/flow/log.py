@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from eachgrad import internals
 from eachgrad.privacy.flow.marks import Marks
 from eachgrad.privacy.flow.places import Place, SourceLine
 
@@ -32,7 +33,7 @@ class SharedWithPython(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "SharedWithPython":
-        return cls(tensor.detach(), tensor.detach().clone(), tensor._version)
+        return cls(tensor.detach(), tensor.detach().clone(), internals.version(tensor))
 
 
 class Escape(NamedTuple):
@@ -46,7 +47,7 @@ class Escape(NamedTuple):
 
     def was_written(self) -> bool:
         """Whether NumPy has since changed the tensor whose memory it was given."""
-        if self.shared is None or self.shared.tensor._version != self.shared.version:
+        if self.shared is None or internals.version(self.shared.tensor) != self.shared.version:
             return False
         return not self.shared.tensor.isclose(self.shared.values, 0, 0, equal_nan=True).all()
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from eachgrad.graph.probe import codes
+from eachgrad.internals import tree_leaves, tree_map, tree_map_only
 from eachgrad.privacy.flow.marks import (
     MIXED,
     PUBLIC,

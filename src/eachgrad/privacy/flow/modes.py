@@ -3,13 +3,14 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, overrides
-from torch._subclasses import FakeTensor
-from torch.utils import _python_dispatch
+
+from eachgrad import internals
+from eachgrad.internals import FakeTensor, TorchDispatchMode
 
 Handler = Callable[[Any, Any, dict[str, Any]], Any]  # Takes a function, its args and its kwargs.
 
@@ -21,7 +22,7 @@ def wraps_others(kind: type[Tensor]) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-class OperatorMode(_python_dispatch.TorchDispatchMode):
+class OperatorMode(TorchDispatchMode):
     supports_higher_order_operators = True
     follows_tuned_kernels = True
 
@@ -36,7 +37,7 @@ class OperatorMode(_python_dispatch.TorchDispatchMode):
         if types and any(map(wraps_others, types)):
             # DTensor works out its shapes on fake tensors, which a mode below this one handles.
             return func(*args, **(kwargs or {})) if FakeTensor in types else NotImplemented
-        with torch._C.DisableTorchFunction():
+        with internals.no_function_modes():
             if func is _DETACH and not isinstance(args[0], Tensor):  # A number that autograd saved.
                 number = torch.from_numpy(np.array(args[0]))
                 return self.handler(_LIFT, (number,), {}) if self.is_tracing else number
@@ -121,7 +122,7 @@ class Modes:
             if on and mode in _leftovers.modes:
                 _leftovers.modes.remove(mode)
             elif on:
-                _stack_of(mode)._push_mode(mode)
+                _stack_of(mode).push(mode)
             elif not _remove(mode):
                 _leftovers.modes.append(mode)
 
@@ -135,22 +136,31 @@ class Modes:
             self.switch(before)
 
 
-def _stack_of(mode: object) -> Any:
-    return overrides if isinstance(mode, FunctionMode) else _python_dispatch
+class _ModeStack(NamedTuple):
+    depth: Callable[[], int]
+    push: Callable[[Any], None]
+    pop: Callable[[], Any]
+
+
+_FUNCTIONS = _ModeStack(
+    internals.function_mode_count, internals.push_function_mode, internals.pop_function_mode
+)
+_OPERATORS = _ModeStack(
+    internals.dispatch_mode_count, internals.push_dispatch_mode, internals.pop_dispatch_mode
+)
+
+
+def _stack_of(mode: object) -> _ModeStack:
+    return _FUNCTIONS if isinstance(mode, FunctionMode) else _OPERATORS
 
 
 def _remove(mode: object) -> bool:
     """The user may have entered modes of their own since."""
     stack, above, found = _stack_of(mode), [], False
-    depth = (
-        torch._C._len_torch_function_stack
-        if stack is overrides
-        else torch._C._len_torch_dispatch_stack
-    )
-    while depth() and not found:
-        top = stack._pop_mode()
+    while stack.depth() and not found:
+        top = stack.pop()
         found = top is mode
         above += [] if found else [top]
     for other in reversed(above):
-        stack._push_mode(other)
+        stack.push(other)
     return found

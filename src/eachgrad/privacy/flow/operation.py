@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from eachgrad import internals
 from eachgrad.privacy.flow.marks import Marks, public
 
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
@@ -18,7 +19,7 @@ class Operator:
     """What the schema and tags of one of torch's operators say."""
 
     def __init__(self, func: Any) -> None:
-        schema = func._schema
+        schema = internals.schema(func)
         self.func = func
         self.name: str = func.overloadpacket.__name__.rstrip("_")
         self.argument_names = [argument.name for argument in schema.arguments]

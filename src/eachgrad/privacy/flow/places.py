@@ -10,13 +10,13 @@ from types import FrameType
 from typing import TypeAlias
 
 import torch
-from torch import nn
+
+from eachgrad import internals
 
 SourceLine: TypeAlias = tuple[str, int]
 
 _LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[2]
 _STANDARD_LIBRARY = Path(linecache.__file__).parent
-_MODULE_CALL = nn.Module._call_impl.__code__
 
 
 def _is_installed(file: str) -> bool:
@@ -56,7 +56,7 @@ def user_line() -> tuple[SourceLine, bool]:
     """The innermost line outside the libraries, and whether no layer lies between it and here."""
     frame, is_direct = sys._getframe(1), True
     while frame.f_back is not None and is_library(frame.f_code.co_filename):
-        frame, is_direct = frame.f_back, is_direct and frame.f_code is not _MODULE_CALL
+        frame, is_direct = frame.f_back, is_direct and frame.f_code is not internals.MODULE_CALL
     return (frame.f_code.co_filename, frame.f_lineno), is_direct
 
 
@@ -76,7 +76,7 @@ class Place:
         """``recorded`` is the line that first made a call which eachgrad is now repeating."""
         lines, layer = [] if recorded is None else [recorded], None
         for frame in frames():
-            if frame.f_code is _MODULE_CALL and layer is None:
+            if frame.f_code is internals.MODULE_CALL and layer is None:
                 layer = id(frame.f_locals["self"])
             elif not is_library(frame.f_code.co_filename):
                 lines.append((frame.f_code.co_filename, frame.f_lineno))

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from eachgrad import internals
+from eachgrad.internals import tree_leaves, tree_map_only
 from eachgrad.privacy.flow import arithmetic, movement
 from eachgrad.privacy.flow import marks as mk
 from eachgrad.privacy.flow.log import Batch, Escape, PassLog, SharedWithPython
@@ -95,14 +96,14 @@ class Trail(Shadows):
         is_told = name == "one_hot" and [*args[1:], kwargs.get("num_classes", -1)][0] != -1
         self._only_looks = is_told or name in ("__repr__", "__format__")
         if read := _read_as_numbers(name, args, kwargs):
-            with torch._C.DisableTorchFunction():
+            with internals.no_function_modes():
                 self.runner.before_read(name, read)
                 args, kwargs = self._escape(name, read, (args, kwargs))
         elif name in READS_MEMORY or name == "__set__":
-            with torch._C.DisableTorchFunction():
+            with internals.no_function_modes():
                 args = self._read_directly(name, args)
         elif name in _SHOWS_MEMORY:
-            with torch._C.DisableTorchFunction():
+            with internals.no_function_modes():
                 self.runner.before_read(name, args[:1])
         return func(*args, **kwargs)
 
@@ -125,7 +126,7 @@ class Trail(Shadows):
         if name not in _SHARES_MEMORY:
             self.log.escapes.append(Escape(place, source, is_branch, calling_line()))
             return self._forced(place, readings, args)
-        with torch._C._DisableTorchDispatch():  # In place, so that a write by NumPy still arrives.
+        with internals.no_dispatch_modes():  # In place, so that a write by NumPy still arrives.
             if self.forcing is not None and self.forcing.place == place:
                 args[0].data.copy_(self._forced(place, readings, args)[0])
             shared = None if args[0].is_inference() else SharedWithPython.of(args[0])
@@ -147,8 +148,8 @@ class Trail(Shadows):
     def run_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         log = self.log
         log.operations.append(func)
-        if type(func) is not torch._ops.OpOverload and isinstance(
-            func, torch._ops.HigherOrderOperator
+        if type(func) is not internals.OpOverload and isinstance(
+            func, internals.HigherOrderOperator
         ):
             return self._lose_track(func.__name__, self.runner.run(func, args, kwargs))
         operator = operator_of(func)
@@ -373,7 +374,7 @@ class Trail(Shadows):
 def _read_as_numbers(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """torch hides from operator modes while it makes a tensor of a list, such as ``[1, x]``."""
     if name in _TO_NUMBERS:  # From a constructor that is no torch function, as ``torch.Tensor``.
-        is_hidden = torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.Python)
+        is_hidden = internals.is_dispatch_hidden()
         return [args[0]] * is_hidden
     if name not in _READS_LISTS:
         return []

@@ -14,10 +14,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._C import _functorch
-from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 
+from eachgrad import internals
 from eachgrad.gradients.record_losses import as_autocast_would, records_first
+from eachgrad.graph.nodes import next_sequence_number, sequence_number
+from eachgrad.internals import functorch
 from eachgrad.privacy.containers import leaves, map_tensors, mapped, tensors_in
 from eachgrad.privacy.hosted.paths import off_the_path
 from eachgrad.privacy.hosted.withheld import Withheld
@@ -46,13 +47,15 @@ class FoldedCall:
     pieces: list[tuple[Tensor, ...]] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.versions = [tensor._version for tensor in tensors_in(self.result)]
+        self.versions = [internals.version(tensor) for tensor in tensors_in(self.result)]
 
     def answers(self, record: int, given: CallArguments) -> bool:
         """Whether this record alone makes the very same call, and the result is still whole."""
         ours = leaves(_own_inputs(self.given, self.is_folded, record, self.records))
         theirs = leaves(given)
-        is_whole = self.versions == [tensor._version for tensor in tensors_in(self.result)]
+        is_whole = self.versions == [
+            internals.version(tensor) for tensor in tensors_in(self.result)
+        ]
         return is_whole and len(ours) == len(theirs) and all(map(_same, ours, theirs))
 
     def cut(self) -> None:
@@ -87,18 +90,18 @@ class Folding:
 
     def __init__(self, layouts: KnownDims, records: int, rows: int) -> None:
         self._layouts, self._records, self._rows = layouts, records, rows
-        self._level = _functorch.current_level()
+        self._level = functorch.current_level()
         self.calls: list[FoldedCall] = []
 
     def key(self, module: nn.Module, given: CallArguments) -> RecordDims | None:
         """What to remember this kind of call by, or None if it cannot be folded."""
         found = leaves(given)
         tensors = [leaf for leaf in found if isinstance(leaf, Tensor)]
-        each = list(filter(_functorch.is_batchedtensor, tensors))
+        each = list(filter(functorch.is_batchedtensor, tensors))
         key = tuple(tensor.ndim for tensor in tensors)
         can_fold = (
             any(tensor.ndim for tensor in each)
-            and _functorch.maybe_current_level() == self._level
+            and functorch.maybe_current_level() == self._level
             and all(tensor.shape[:1] in ((), (self._rows,)) for tensor in each)
             and not any(isinstance(leaf, Withheld) for leaf in found)
             and self._layouts.get(module, {}).get(key, ()) is not None
@@ -114,7 +117,7 @@ class Folding:
         self, module: nn.Module, key: RecordDims, run: Callable[..., Any], given: CallArguments
     ) -> Any:
         """Each record's own result, or NotImplemented if the module does not give one for each."""
-        with temporarily_pop_interpreter_stack():
+        with internals.outside_the_transform():
             found = self._on_the_batch(module, key, run, given)
             if found is None:
                 self.never(module, key)
@@ -135,9 +138,9 @@ class Folding:
                 alone = _shapes_alone(module, _own_inputs(given, is_folded, 0, self._records))
             if alone is None:
                 return None
-        start = torch._C._autograd._get_sequence_nr()
+        start = next_sequence_number()
         result = run(*given[0], **given[1])
-        nodes = range(start, torch._C._autograd._get_sequence_nr())
+        nodes = range(start, next_sequence_number())
         shapes = _shapes(result) or []
         dims = dims if alone is None else _growing_dims(alone, shapes, self._records)
         if dims is None or len(dims) != len(shapes):
@@ -148,28 +151,28 @@ class Folding:
     def _has_rows(self, tensor: Tensor) -> bool:
         """A mask or a first state that was made for one record is repeated for the others."""
         is_for_one = tensor.ndim > 1 and len(tensor) == self._rows
-        return _functorch.is_batchedtensor(tensor) or is_for_one
+        return functorch.is_batchedtensor(tensor) or is_for_one
 
     def _folded(self, tensor: Tensor) -> Tensor:
-        if _functorch.is_batchedtensor(tensor):
+        if functorch.is_batchedtensor(tensor):
             return records_first(tensor).flatten(0, 1)
         return torch.cat([tensor] * self._records) if self._has_rows(tensor) else tensor
 
     def _unfolded(self, tensor: Tensor, dim: int) -> Tensor:
         parts = as_autocast_would(tensor).unflatten(dim, (self._records, -1))
-        return _functorch._add_batch_dim(parts, dim, self._level)
+        return internals.batched(parts, dim, self._level)
 
     def source_of(self, tensor: Tensor) -> FoldedCall | None:
         """The call that made a tensor which a hook or an attribute has passed on."""
-        if tensor.grad_fn is None or _functorch.is_batchedtensor(tensor):
+        if tensor.grad_fn is None or functorch.is_batchedtensor(tensor):
             return None
-        number = tensor.grad_fn._sequence_nr()
+        number = sequence_number(tensor.grad_fn)
         return next((call for call in self.calls if number in call.nodes), None)
 
 
 def _without_scalars(tensor: Tensor) -> Any:
     """transformers hands every layer the count of tokens, and only the loss reads it."""
-    return _SCALAR if _functorch.is_batchedtensor(tensor) and not tensor.ndim else tensor
+    return _SCALAR if functorch.is_batchedtensor(tensor) and not tensor.ndim else tensor
 
 
 def _shapes(result: Any) -> list[torch.Size] | None:
@@ -192,7 +195,10 @@ def _shapes_alone(module: nn.Module, given: CallArguments) -> list[torch.Size] |
 
 @contextmanager
 def _on_copies_of_its_buffers(module: nn.Module) -> Iterator[None]:
-    tables = [(layer._buffers, dict(layer._buffers)) for layer in module.modules()]
+    tables = [
+        (internals.own_buffers(layer), dict(internals.own_buffers(layer)))
+        for layer in module.modules()
+    ]
     try:
         for table, before in tables:
             table.update({name: x.clone() for name, x in before.items() if x is not None})

@@ -16,13 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from eachgrad import internals
 from eachgrad.privacy.containers import Opaque
 from eachgrad.privacy.hosted.withheld import Withheld
 
 _DEEPEST = 3
 _MOST_ENTRIES = 512  # A larger collection holds data, such as a vocabulary.
 _FRAMEWORKS = ("builtins", "torch", "transformers", "accelerate", "lightning", "eachgrad")
-_MODULES_OWN = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
 _ABSENT = object()
 _METRIC = Withheld("a metric of the training batches")
 
@@ -40,7 +40,7 @@ class KeptValues:
     def _note(self, path: str, value: Any, depth: int) -> None:
         if isinstance(value, Tensor):
             if not (value.ndim or value.is_inference()):
-                self._versions[id(value)] = value._version
+                self._versions[id(value)] = internals.version(value)
         elif isinstance(value, list | deque):
             start = max(0, len(value) - _MOST_ENTRIES) if isinstance(value, list) else 0
             self._lists.append((path, value, start, _entries_from(start, value)))
@@ -48,7 +48,7 @@ class KeptValues:
             if depth and (len(value) <= _MOST_ENTRIES or value is self._own):
                 self._tables.append((path, value, dict(value)))
                 for key, item in value.items():
-                    if key not in _MODULES_OWN:
+                    if key not in internals.MODULE_ATTRIBUTES:
                         self._note(f"{path}.{key}", item, depth - 1)
         elif type(value).__module__.partition(".")[0] not in _FRAMEWORKS and not isinstance(
             value, nn.Module | Opaque | type
@@ -61,8 +61,10 @@ class KeptValues:
         for path, table, before in self._tables:
             for key in [*before, *(key for key in table if key not in before)]:
                 old, new = before.get(key, _ABSENT), table.get(key, _ABSENT)
-                is_written = id(old) in self._versions and old._version != self._versions[id(old)]
-                if (new is old and not is_written) or key in _MODULES_OWN:
+                is_written = (
+                    id(old) in self._versions and internals.version(old) != self._versions[id(old)]
+                )
+                if (new is old and not is_written) or key in internals.MODULE_ATTRIBUTES:
                     continue
                 # A new key may be a record's name.
                 names.append(path if old is _ABSENT and table is not self._own else f"{path}.{key}")

@@ -8,15 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import torch
-
+from eachgrad import internals
 from eachgrad.privacy.flow.trail import Trail
 
 Result = TypeVar("Result")
 
 
 def _lists() -> list[list[Any]]:
-    for mode in torch.overrides._get_current_function_mode_stack():
+    for mode in internals.function_modes():
         trail = getattr(getattr(mode, "handler", None), "__self__", None)
         if isinstance(trail, Trail) and mode.is_on:
             return [trail.log.operations, trail.log.numbers]

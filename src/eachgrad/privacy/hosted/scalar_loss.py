@@ -18,11 +18,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._C import _functorch
 
+from eachgrad import internals
 from eachgrad.errors import InvalidArgument, SamplesInteract
 from eachgrad.gradients.record_losses import as_autocast_would, can_map, for_one_record
 from eachgrad.graph import nodes
+from eachgrad.internals import functorch
 from eachgrad.precision import widened
 from eachgrad.privacy.containers import is_plain_list, map_tensors, mapped, tensors_in
 from eachgrad.privacy.flow.modes import FunctionMode, Modes
@@ -120,7 +121,7 @@ class ScalarLoss:
         if not self._is_first:
             return
         # Only an error can follow from this read, so the trail need not see it.
-        with torch.no_grad(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with torch.no_grad(), internals.no_function_modes(), internals.no_dispatch_modes():
             has_none = bool((losses.abs() < _NEXT_TO_NOTHING).all())
         if has_none and this.alone(batch).abs() > 1e3 * _NEXT_TO_NOTHING:
             raise SamplesInteract(
@@ -214,7 +215,7 @@ class _LossPass:
         return torch.stack(for_each_record(loss_of, records)), True
 
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        run: Callable[..., Any] = module._call_impl
+        run: Callable[..., Any] = internals.eager_call(module)
         given = args, kwargs
         if self._is_folded or not (self.folding or self.calls):
             return run(*args, **kwargs)
@@ -247,7 +248,7 @@ class _LossPass:
             with self._modes.switched(False):
                 if upcoming[0].answers(self._record, given):
                     return upcoming[0].answer(self._record)
-        self._has_run_alone |= bool(module._parameters)
+        self._has_run_alone |= bool(internals.own_parameters(module))
         return run(*given[0], **given[1])
 
     def _run_function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -268,7 +269,7 @@ class _LossPass:
         self._check_inputs(x for x in given if isinstance(x, Tensor))
         if Withheld in map(type, given):
             return func(*args, **kwargs)
-        if args and isinstance(args[0], Tensor) and _functorch.is_batchedtensor(args[0]):
+        if args and isinstance(args[0], Tensor) and functorch.is_batchedtensor(args[0]):
             if name in (*_READS, "__format__", "__repr__"):
                 value = Withheld(f"the value that is read at {quoted(user_line()[0])}")
                 return value if name in _READS else repr(value)
@@ -294,8 +295,8 @@ def _has_rows(leaf: Any, rows: int) -> bool:
 
 def _agreed(condition: Tensor) -> bool:
     """A branch that every record takes, as at an assertion, needs no loop."""
-    with torch._C._DisableFuncTorch():
-        each = _functorch.get_unwrapped(condition)
+    with internals.no_transforms():
+        each = functorch.get_unwrapped(condition)
         if each.all():
             return True
         if not each.any():
@@ -306,12 +307,16 @@ def _agreed(condition: Tensor) -> bool:
 @contextmanager
 def _buffers_hold_no_record(modules: list[nn.Module]) -> Iterator[None]:
     """A tensor of vmap's cannot outlive it. In the loop, the run's checks see such a write."""
-    tables = [(module._buffers, dict(module._buffers)) for module in modules if module._buffers]
+    tables = [
+        (internals.own_buffers(module), dict(internals.own_buffers(module)))
+        for module in modules
+        if internals.own_buffers(module)
+    ]
     try:
         yield
     finally:
         for table, before in tables:
-            if any(x is not None and _functorch.is_batchedtensor(x) for x in table.values()):
+            if any(x is not None and functorch.is_batchedtensor(x) for x in table.values()):
                 table.update(before)
                 raise RuntimeError("It writes a record's values to a buffer")
 

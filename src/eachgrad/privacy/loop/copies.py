@@ -7,6 +7,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from eachgrad import internals
+from eachgrad.kernels.waiting import wait_for
 from eachgrad.privacy.containers import tensors_in
 from eachgrad.privacy.data.transfer import can_pin
 from eachgrad.privacy.flow.shadows import is_followable
@@ -26,7 +28,7 @@ class Copies:
         if device is None or not can_pin(device):
             self._wait_for(args, kwargs)
             return kwargs
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with internals.no_function_modes(), internals.no_dispatch_modes():
             if not (_is_on_host(args[0]) and args[0].is_pinned() and is_safe()):
                 return kwargs
             self._under_way[args[0].untyped_storage()] = device
@@ -35,15 +37,15 @@ class Copies:
     def _wait_for(self, args: Any, kwargs: dict[str, Any]) -> None:
         if not self._under_way:
             return
-        with torch._C.DisableTorchFunction():
+        with internals.no_function_modes():
             for source in filter(_is_on_host, tensors_in((args, kwargs))):
                 device = self._under_way.pop(source.untyped_storage(), None)
                 if device is not None:
-                    torch.accelerator.synchronize(device)
+                    wait_for(device)
 
 
 def _is_on_host(tensor: Tensor) -> bool:
-    is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    is_wrapper = internals.functorch.is_functorch_wrapped_tensor(tensor)
     return tensor.is_cpu and is_followable(tensor) and not is_wrapper
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from eachgrad import internals
 from eachgrad.errors import EachgradError
 from eachgrad.privacy.flow.places import frames, quoted
 from eachgrad.privacy.loop.tape import CallKind, Tape
@@ -43,15 +44,14 @@ def scale_on(tape: Tape, is_expected: bool) -> Tensor | None:
             "A GradScaler takes this step, but eachgrad did not see it scale the loss, so the "
             "accumulated gradients cannot be unscaled. Write scaler.scale(loss / k).backward()."
         )
-    return None if scaler is None else scaler._check_scale_growth_tracker("scale")[0]
+    return None if scaler is None else internals.scaler_state(scaler, "scale")[0]
 
 
 def taken_over(scaler: GradScaler, optimizer: Optimizer) -> Tensor:
     """Tell the scaler that this step does not overflow, and return its scale."""
-    scale, steps_without_overflow = scaler._check_scale_growth_tracker("step")
+    scale, steps_without_overflow = internals.scaler_state(scaler, "step")
     steps_without_overflow.fill_(-1)  # It would grow for ever, and count a batch's pieces.
-    state = scaler._per_optimizer_states[id(optimizer)]
-    state["found_inf_per_device"] = {scale.device: torch.zeros_like(scale)}
+    internals.set_overflow(scaler, optimizer, torch.zeros_like(scale))
     return scale
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from eachgrad import internals
 from eachgrad.graph import nodes
 from eachgrad.precision import widened
 from eachgrad.privacy.data.transfer import to_device
@@ -42,7 +43,7 @@ def by_own_counts(trail: Trail, function: Callable[..., Tensor], args: Any, kwar
         reading = trail.read(each)
         if reading is None or mk.any_mixed(reading.marks):  # No batch, or one that will be refused.
             return function(*args, **kwargs)
-        with torch._C._DisableTorchDispatch(), torch.no_grad():
+        with internals.no_dispatch_modes(), torch.no_grad():
             counted = (labels != given.get("ignore_index", -100)).view(each.shape)
             factors = 1 / _divisors(trail, reading.marks, counted).to(widened(each).dtype)
             total = counted.sum()
@@ -52,7 +53,7 @@ def by_own_counts(trail: Trail, function: Callable[..., Tensor], args: Any, kwar
             value = widened(each).sum() / total
         trail.mark(factors, reading.marks, reading.entry)
         loss = (each * factors).sum().to(each.dtype)
-    with torch._C._DisableTorchDispatch():
+    with internals.no_dispatch_modes():
         loss.data.copy_(value)
     return loss
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
+from eachgrad import internals
 from eachgrad.errors import InvalidArgument
 from eachgrad.privacy.checks.passes import FollowedPass
 from eachgrad.privacy.containers import leaves, map_tensors, tensors_in
@@ -66,7 +66,7 @@ class Recorder:
     def __init__(
         self, model: nn.Module, watch: LoopWatch, batch_dim: int, loop: Listener, tracer: Tracer
     ) -> None:
-        for hook in list(model._forward_hooks.values()):
+        for hook in internals.forward_hooks(model):
             if isinstance(hook, Hook) and hook.method is not None:
                 hook.method.__self__.cleanup()  # type: ignore[attr-defined]
         self._model, self._watch, self._batch_dim = model, watch, batch_dim
@@ -176,7 +176,7 @@ class Recorder:
         if not self._running:
             return output
         stack, followed, issued, taped, is_padded, traced = self._running.pop()
-        with stack, torch._C.DisableTorchFunction():
+        with stack, internals.no_function_modes():
             refusal = None if followed is None else followed.refusal(None)
             if refusal is None:
                 if traced is not None and output is not None:
@@ -207,7 +207,7 @@ class Recorder:
 
 
 def _refuse_outer_wrapper() -> None:
-    if DistributedDataParallel._get_active_ddp_module() is not None:
+    if internals.is_inside_ddp():
         raise InvalidArgument(
             "The model runs inside a DistributedDataParallel that make_private was not given, so "
             "each rank would spend the whole budget by itself. Wrap the model first, and pass the "

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from eachgrad import internals
 from eachgrad.graph import nodes
 from eachgrad.privacy.containers import Opaque, is_plain_list, leaves, mapped
 from eachgrad.privacy.flow.log import Escape
@@ -80,13 +81,13 @@ def memory_of(value: Ref | Tensor) -> object:
 
 
 def _share_memory(first: Tensor, second: Tensor) -> bool:
-    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+    return internals.is_alias(first, second)
 
 
 def _view_of(tensor: Tensor) -> object:
     try:
-        with torch._C.DisableTorchFunction():
-            place = tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.stride()
+        with internals.no_function_modes():
+            place = internals.storage_id(tensor), tensor.storage_offset(), tensor.stride()
             return *place, tensor.shape, tensor.dtype, tensor.requires_grad
     except RuntimeError:  # It is sparse, or one of torch.func's wrappers.
         return None
@@ -219,7 +220,7 @@ class Tape:
             kind = CallKind.TENSORS
         elif function in _BACKWARDS:
             kind = CallKind.BACKWARD
-            with torch._C._DisableTorchDispatch():
+            with internals.no_dispatch_modes():
                 self.loss = given[0].data if given and given[0].numel() == 1 else None
         elif escapes:
             kind = CallKind.PYTHON
@@ -227,11 +228,11 @@ class Tape:
             kind = CallKind.SIZE
         else:
             return None
-        if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        if not (internals.is_forward_ad_enabled() or torch.is_inference_mode_enabled()):
             self._record_custom_function(where)
         if function is Tensor.__deepcopy__:  # Its memo holds ids, which later tensors will reuse.
             function, args = copy.deepcopy, args[:1]
-        self.has_operators |= isinstance(function, torch._ops.OpOverload) and bool(numbers_in(args))
+        self.has_operators |= isinstance(function, internals.OpOverload) and bool(numbers_in(args))
         call = self.call(kind, function, args, _without_defaults(function, kwargs), *where())
         if kind is CallKind.SIZE:
             call.sizes = result

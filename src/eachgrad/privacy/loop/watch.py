@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from eachgrad import internals
 from eachgrad.privacy import refusals
 from eachgrad.privacy.containers import leaves, tensors_in
 from eachgrad.privacy.flow.log import Batch, Escape, PassLog
@@ -77,7 +78,7 @@ class LoopWatch(Trail):
     def run_function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not (self.is_taping and self.queue.open):
             return self._run(func, args, kwargs)
-        if torch._C._are_functorch_transforms_active():  # Its operators are taped instead.
+        if internals.are_transforms_active():  # Its operators are taped instead.
             return self._run(func, args, kwargs)
         if func in _QUESTIONS:
             return func(*args, **kwargs)
@@ -111,7 +112,7 @@ class LoopWatch(Trail):
         finally:
             (self.batch, self.log), self.is_taping = before, True
         given = [value for value in values if isinstance(value, Tensor)]
-        with torch._C.DisableTorchFunction():
+        with internals.no_function_modes():
             entries = filter(None, map(self.entry, given))
             is_idle = all(entry.is_guess for entry in entries)
             kind = issued.tape.record(
@@ -152,7 +153,7 @@ class LoopWatch(Trail):
         return self.is_in_for and bool(self.queue.open) and not is_shared
 
     def _run_between_steps(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        with torch._C.DisableTorchFunction():
+        with internals.no_function_modes():
             is_marked = any(self.entry(x) for x in leaves((args, kwargs)) if isinstance(x, Tensor))
         if not is_marked:
             return func(*args, **kwargs)
@@ -183,7 +184,7 @@ class LoopWatch(Trail):
     def _wake(self, kind: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         values = leaves((args, kwargs))
         if not self.modes.are_on and (func in _QUESTIONS or func in SIZE_READS):
-            with torch._C.DisableTorchFunction():  # A look at a batch's shape starts nothing.
+            with internals.no_function_modes():  # A look at a batch's shape starts nothing.
                 result = func(*args, **(kwargs or {}))
                 if self.is_taping and (issued := self.issued_batch_of(values)) is not None:
                     issued.tape.record(func, args, kwargs or {}, [], result, [], user_line)
@@ -197,7 +198,7 @@ class LoopWatch(Trail):
 @contextmanager
 def unwatched() -> Iterator[None]:
     """For eachgrad's own work between the loop's calls, which touches no record."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with internals.no_function_modes(), internals.no_dispatch_modes():
         yield
 
 

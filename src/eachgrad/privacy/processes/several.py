@@ -18,9 +18,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
 
 from eachgrad.errors import EachgradError, InvalidArgument, SamplesInteract
+from eachgrad.internals import tree_leaves
 from eachgrad.parallel.dtensor import Spread, gathered
 from eachgrad.parallel.per_sample import run_sharded
 from eachgrad.parallel.ranks import Ranks, digest

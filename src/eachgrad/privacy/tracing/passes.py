@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from eachgrad import internals
 from eachgrad.graph import hooks
 from eachgrad.kernels.devices import is_host
 from eachgrad.kernels.switch import tuned_enabled
@@ -67,7 +68,7 @@ class TracedPass:
         if recording.reason is not None:
             return
         watched = (*outputs, *recording.values.values())
-        self._versions = [(x, x._version) for x in watched if not x.is_inference()]
+        self._versions = [(x, internals.version(x)) for x in watched if not x.is_inference()]
         with unseen():
             values = [on(*memory) for memory in alive.values()] if found is None else []
             values += [on(*memory).copy_(found.pop(0)) for memory in alive.values() if found]
@@ -106,7 +107,7 @@ class TracedPass:
         """
         recording = self._recording
         self._check_the_forward_pass()
-        with torch._C.DisableTorchFunction():
+        with internals.no_function_modes():
             self._end_at(losses, [*parameters.values(), *inputs], (tuple(parameters), settings))
         if (found := self._run_if_known()) is not None:
             count = len(parameters) + 2
@@ -140,7 +141,7 @@ class TracedPass:
         recording.values, self._eager_results, self._versions = {}, None, []
 
     def _has_kept(self, results: Results) -> bool:
-        with torch._C.DisableTorchFunction():
+        with internals.no_function_modes():
             memories = filter(None, map(self._recording.slots.memory, results))
             others = self._recording.unfilled().keys() - {memory.root for memory in memories}
         return any(root < self._forward_slots for root in others)
@@ -154,7 +155,7 @@ class TracedPass:
             give_up("the model sets the state of a random generator")
         if self._recording.reason is None and self._recording.has_foreign_memory_changed():
             give_up("an array changes after the model has read it")
-        if any(tensor._version != version for tensor, version in self._versions):
+        if any(internals.version(tensor) != version for tensor, version in self._versions):
             give_up("the loop changes the model's inputs or outputs in place")
 
     def _end_at(self, losses: Tensor, inputs: list[Tensor], settings: Hashable) -> None:
@@ -191,7 +192,7 @@ class TracedPass:
         return None
 
     def _run(self, program: CompiledProgram) -> list[Tensor]:
-        plainly = torch._C.DisableTorchFunctionSubclass
+        plainly = internals.no_subclass_functions
         with self._trail.modes.switched(False), plainly(), as_recorded():
             return program.run(self._recording.values)
 
@@ -220,7 +221,7 @@ class TracedPass:
 
     def _learn(self, results: Results) -> None:
         recording, tracer = self._recording, self._tracer
-        with torch._C.DisableTorchFunction():
+        with internals.no_function_modes():
             wanted = [*map(recording.slot, results), *self.runner.assumed]
         replays = results[0].is_cuda and not self._programs
         last = self._proved(tracer.programs, wanted, results, agreement.sums_agree, replays)

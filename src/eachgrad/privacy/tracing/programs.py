@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from eachgrad import internals
 from eachgrad.kernels.devices import is_host
 from eachgrad.privacy.tracing import calls, tuning
 from eachgrad.privacy.tracing.calls import OperatorCall, RecordedCall, TensorOutline
@@ -117,13 +118,13 @@ class Variant:
         shapes = [(abs(numbers[place]), 0) for place in self._others]
         sizes = [torch.empty(shape, device=self._device) for shape in shapes]
         for size in sizes:
-            torch._dynamo.maybe_mark_dynamic(size, 0)
+            internals.maybe_dynamic(size, 0)
         return sizes
 
     def run(self, inputs: list[Tensor], sizes: list[Tensor]) -> list[Tensor]:
         inputs = [x if type(x) is nn.Parameter else x.detach() for x in inputs]
         for number, dim, _ in self._dims:
-            torch._dynamo.maybe_mark_dynamic(inputs[number], dim)
+            internals.maybe_dynamic(inputs[number], dim)
         if not self._replays:
             return list(self._code(*inputs, *sizes))
         torch.compiler.cudagraph_mark_step_begin()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from eachgrad import internals
 from eachgrad.privacy.flow.operation import Operator, operator_of, tensors_among
 from eachgrad.privacy.flow.places import Place
 from eachgrad.privacy.flow.shadows import fills_its_storage
@@ -47,15 +48,14 @@ class KnownCall:
 @contextmanager
 def as_recorded() -> Iterator[None]:
     """Calls are recorded below autograd and autocast."""
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), internals.no_autocast():
         yield
 
 
 @contextmanager
 def unseen() -> Iterator[None]:
     """For a trace's own work in the middle of a pass."""
-    engine = torch._C
-    with engine.DisableTorchFunction(), engine._DisableTorchDispatch(), as_recorded():
+    with internals.no_function_modes(), internals.no_dispatch_modes(), as_recorded():
         yield
 
 
@@ -159,7 +159,7 @@ class Recording:
 
     def _take_over(self, tensor: Tensor) -> None:
         """The calls are about to write to a tensor that came in, so they start from a copy."""
-        base = tensor if tensor._base is None else tensor._base
+        base = internals.root(tensor)
         is_own = fills_its_storage(base) and base.is_contiguous() and not base.requires_grad
         if self.slots.memory(base) is not None or not (is_own and base.numel()):
             raise Untraceable("the model writes to a tensor that it was given")
@@ -207,7 +207,7 @@ class Recording:
         self.lines.append(self.advance(call) or RecordedCall(call, self.slots.count))
         slot = self.slots.add(tensor, False)
         self.values[slot] = tensor
-        base = tensor if tensor._base is None else tensor._base
+        base = internals.root(tensor)
         if not (isinstance(base, nn.Parameter) or tensor.untyped_storage().resizable()):
             with unseen():  # NumPy may write to it before a call that was put off has read it.
                 self.values[slot] = tensor.clone()

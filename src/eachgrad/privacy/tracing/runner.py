@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from eachgrad import internals
 from eachgrad.graph import nodes
 from eachgrad.kernels.devices import is_host
 from eachgrad.kernels.full_precision import full_precision
@@ -58,7 +59,7 @@ class TracingRunner(Runner):
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         recording = self.recording
-        if type(func) is not torch._ops.OpOverload:
+        if type(func) is not internals.OpOverload:
             raise Untraceable("an operator holds a program of its own")
         operator, tensors = operator_of(func), tensors_among([*args, *kwargs.values()])
         if operator.is_collective:
@@ -150,5 +151,5 @@ class TracingRunner(Runner):
 
 
 def _is_of_a_parameter(tensor: Tensor) -> bool:
-    base = tensor if tensor._base is None else tensor._base
+    base = internals.root(tensor)
     return tensor.requires_grad or isinstance(base, nn.Parameter)

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from eachgrad import internals
 from eachgrad.privacy.tracing.calls import TensorOutline
 
-CAN_LOCK_STORAGES = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")  # CUDA builds.
 _READ_UNSEEN = (
     "This tensor has no values yet, because eachgrad is compiling the private step, and it was "
     "read by another thread or by an extension. Read it in the model's own code, or train without "
@@ -87,16 +86,16 @@ def hollow(outline: TensorOutline) -> Tensor:
 
 def _empty(storage: Any) -> None:
     storage.resize_(0)
-    if CAN_LOCK_STORAGES:
-        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _READ_UNSEEN)
+    if internals.CAN_LOCK_STORAGES:
+        internals.lock(storage, _READ_UNSEEN)
 
 
 def _restore(storage: Any) -> bool:
     """Give a storage its memory if it is hollow, and say whether it was."""
     if storage.nbytes() or not hasattr(storage, "promised_bytes"):
         return False
-    if CAN_LOCK_STORAGES:
-        torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+    if internals.CAN_LOCK_STORAGES:
+        internals.unlock(storage)
     storage.resize_(storage.promised_bytes)
     return True
 

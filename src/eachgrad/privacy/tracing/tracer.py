@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from eachgrad import internals
 from eachgrad.privacy.processes import Processes
 from eachgrad.privacy.tracing.calls import END, RecordedCall
 from eachgrad.privacy.tracing.programs import CompiledProgram, CompiledPrograms
@@ -17,12 +18,7 @@ _MOST_KNOWN_LINES = 200_000
 
 def is_compiled(model: nn.Module) -> bool:
     """Whether the user has given it, or a part of it, to ``torch.compile``."""
-    return any(
-        module._compiled_call_impl is not None
-        or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
-        or "_orig_mod" in module._modules
-        for module in model.modules()
-    )
+    return any(map(internals.is_compiled, model.modules()))
 
 
 class Tracer:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from eachgrad import internals
 from eachgrad.errors import InvalidArgument
 from eachgrad.kernels.convolution import Geometry, patches
 
@@ -46,7 +47,7 @@ def unfold_input(module: Conv, input: Tensor) -> Tensor:
             "and its input with a batch dimension."
         )
     mode = getattr(module, "padding_mode", "zeros")
-    pads = getattr(module, "_reversed_padding_repeated_twice", None)
+    pads = internals.padding_by_side(module)
     if not isinstance(module.padding, str):  # Users also pass stand-ins with just the settings.
         pads = [side for size in reversed(module.padding) for side in (size, size)]
     padded = F.pad(input, list(pads or ()), "constant" if mode == "zeros" else mode)

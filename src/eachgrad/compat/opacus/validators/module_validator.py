@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from eachgrad import arguments
+from eachgrad import arguments, internals
 from eachgrad.compat.opacus.validators import errors
 from eachgrad.errors import InvalidArgument
+from eachgrad.internals import BatchNormBase
 from eachgrad.privacy.batch_norm import group_norm_like, replace_layers
 from eachgrad.privacy.refusals import remedy_for, stores_or_mixes
 
@@ -57,7 +57,7 @@ class ModuleValidator:
         replace = partial(_replacement, groups, replace_bn_with_in)
         fixed = replace_layers(copy.deepcopy(module), replace, warns=True)
         for layer in fixed.modules():
-            if isinstance(layer, nn.modules.instancenorm._InstanceNorm):
+            if isinstance(layer, internals.InstanceNormBase):
                 layer.track_running_stats = False
                 layer.running_mean = layer.running_var = layer.num_batches_tracked = None
         return fixed
@@ -70,7 +70,7 @@ class ModuleValidator:
 
 
 def _error(path: str, layer: nn.Module) -> errors.UnsupportedModuleError:
-    is_replaced = isinstance(layer, _BatchNorm)
+    is_replaced = isinstance(layer, BatchNormBase)
     kind = (
         errors.ShouldReplaceModuleError if is_replaced else errors.IllegalModuleConfigurationError
     )
@@ -80,7 +80,9 @@ def _error(path: str, layer: nn.Module) -> errors.UnsupportedModuleError:
     )
 
 
-def _replacement(groups: int | None, by_instance: bool, name: str, layer: _BatchNorm) -> nn.Module:
+def _replacement(
+    groups: int | None, by_instance: bool, name: str, layer: BatchNormBase
+) -> nn.Module:
     if not any(parameter.requires_grad for parameter in layer.parameters(recurse=False)):
         return layer
     channels = layer.num_features

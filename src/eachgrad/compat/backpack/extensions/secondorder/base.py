@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from eachgrad.arguments import count
 from eachgrad.compat.backpack._backward import Backward
@@ -19,6 +18,7 @@ from eachgrad.compat.backpack.extensions.backprop_extension import (
     ready,
 )
 from eachgrad.errors import EachgradError
+from eachgrad.internals import tree_map
 
 __all__ = ["SecondOrderBackpropExtension"]
 

@@ -6,7 +6,6 @@ from operator import add
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 from eachgrad.compat.backpack._backward import Backward
 from eachgrad.compat.backpack._chains import Link, chain, summed_hessian
@@ -27,6 +26,7 @@ from eachgrad.compat.backpack.extensions.secondorder.hbp.hbp_options import (
 from eachgrad.curvature import Block
 from eachgrad.curvature.cuts import find_cuts
 from eachgrad.errors import InvalidArgument
+from eachgrad.internals import ConvBase
 
 __all__ = ["HBP", "KFAC", "KFLR", "KFRA"]
 
@@ -147,7 +147,7 @@ def _is_piecewise_linear(loss: Loss) -> bool:
 def _factors(link: Link, name: str, matrix: Tensor, block: Block) -> list[Tensor]:
     """For a linear layer or a convolution, ``B`` is the matrix summed over both positions."""
     module, parameter = link.call.module, link.parameters[name]
-    if isinstance(module, (nn.Linear, _ConvNd)):
+    if isinstance(module, (nn.Linear, ConvBase)):
         shape = link.call.output_shapes[0][1:]
         dim = len(shape) - 1 if isinstance(module, nn.Linear) else 0
         paired = matrix.reshape(*shape, *shape).movedim((dim, len(shape) + dim), (0, 1))
