@@ -225,5 +225,5 @@ def test_bad_arguments():
         eg.hessian(losses.sum(), parameters)
     with pytest.raises(eg.InvalidArgument, match="empty"):
         eg.hessian(losses[:0], parameters)
-    with pytest.raises(eg.InvalidArgument, match="probes is 0"):
+    with pytest.raises(eg.InvalidArgument, match="probes must be an integer, 1 or more"):
         eg.hessian(losses, parameters).hutchinson(0)
