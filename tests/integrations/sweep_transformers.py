@@ -198,6 +198,15 @@ def test_every_mechanism_gives_private_trainers_weights_log_and_report(tmp_path)
     assert "clipped" in trainer.state.log_history[1]
 
 
+def test_torch_compile_takes_the_compiled_step(tmp_path, without_inductor):
+    found = []
+    for option in ({}, {"torch_compile": True}):
+        trainer = trainer_for(tmp_path, gpt2(), texts(), max_steps=6, learning_rate=0.1, **option)
+        found.append(movement(trainer))
+    assert trainer._hosted._trainer._run.tracer.compiled_passes >= 2
+    oracle.assert_near(*found, ROUNDING)
+
+
 def test_empty_batches_are_steps_of_noise(tmp_path):
     sizes, moves = [], []
 

@@ -170,6 +170,15 @@ def test_the_private_log_reaches_the_loggers(tmp_path):
     assert len(trainer.report().previous) == 1
 
 
+def test_a_compiled_module_takes_the_compiled_step(tmp_path, without_inductor):
+    found = []
+    for model in (Tagger(0.1), torch.compile(Tagger(0.1), backend="eager")):
+        trainer = trainer_for(tmp_path, max_epochs=6)
+        found.append(movement(trainer, model, sequences()))
+    assert trainer._hosted._trainer._run.tracer.compiled_passes >= 2
+    oracle.assert_near(*found)
+
+
 def test_empty_batches_are_steps_of_noise(tmp_path):
     sizes, moves = [], []
 

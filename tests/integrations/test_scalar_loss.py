@@ -1,6 +1,7 @@
 """Whatever the code, a record's loss is the one that it gets alone. Only the speed differs."""
 
 import copy
+import random
 import warnings
 from collections import defaultdict, deque
 from types import SimpleNamespace
@@ -98,6 +99,12 @@ def branching(m, b):
     return out.square().mean() if b["x"].sum() > 0 else out.abs().mean()
 
 
+def validated(m, b):
+    drawn = torch.distributions.Normal(m.net(b["x"]), 1.0).rsample()
+    assert drawn.isfinite().all()
+    return -torch.distributions.Normal(m.net(b["x"]), 1.0).log_prob(b["x"][..., 1:]).mean()
+
+
 CODE = {
     "a mean over tokens": (tokens, FAST),
     "the model's own loss": (lambda m, b: m.headed(b["x"], b["y"]), FAST),
@@ -109,6 +116,8 @@ CODE = {
     "a hook's features": (hooked, FAST),
     "values that are only logged": (logged, FAST),
     "a running total": (added_up, FAST),
+    "assertions after a draw": (validated, FAST),
+    "a branch after a draw": (lambda m, b: tokens(m, b) * (1 if torch.rand(()) < 2 else 0), LOOP),
     "a selection": (lambda m, b: m.net(b["x"])[b["y"] >= 0].square().mean(), LOOP),
     "a branch": (branching, LOOP),
     "a count in Python": (lambda m, b: m.net(b["x"]).sum() / (b["y"] >= 0).sum().item(), LOOP),
@@ -149,7 +158,7 @@ def test_the_sum_is_that_of_each_record_alone(name):
     found, said = summed(model, run, len(data))
     oracle.assert_near(found, oracle.clipped_sum(rows, oracle.bound_for(rows)))
     slow = [message for message in said if "slower" in message]
-    assert [way in message for message in slow] == [True] * bool(way), slow
+    assert [str(way) in message for message in slow] == [True] * bool(way), slow
     assert all(__file__ in message or "a metric" in message for message in slow)
     assert not model.accuracy.update_called
     assert not model.error.update_called
@@ -183,6 +192,22 @@ def test_each_record_has_its_own_random_draws_in_the_inputs_and_the_loss(selects
     ((losses, norms),) = seen
     assert len(set(losses.tolist())) == 6
     torch.testing.assert_close(losses.abs(), norms)
+
+
+def test_a_folded_result_answers_only_the_same_draws_of_python():
+    def warmed_up(m, b):
+        if random.random() < 0.5:
+            with torch.no_grad():
+                m.net(b["x"])
+        return CODE["a selection"][0](m, b)
+
+    model, norms = Net().double(), []
+    options = {"seed": 0, "non_private_callback": lambda _, found: norms.append(found)}
+    run = hosted(model, warmed_up, records(), **options)
+    for _ in range(4):
+        summed(model, run, 1)
+    rows = oracle.gradients(model, warmed_up, (default_collate([record]) for record in records()))
+    torch.testing.assert_close(torch.stack(norms), rows.norm(dim=1).expand(4, -1))
 
 
 @pytest.mark.parametrize("skipped", [2, 6])

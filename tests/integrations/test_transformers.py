@@ -1,8 +1,10 @@
 import json
 import math
+import runpy
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -182,3 +184,10 @@ def test_importing_eachgrad_loads_no_framework():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "eachgrad.integrations" in loaded.split()
     assert not {"transformers", "accelerate", "lightning"} & {*loaded.split()}
+
+
+@pytest.mark.parametrize("name", ["transformers", "lightning"])
+def test_a_missing_framework_names_its_extra(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(ModuleNotFoundError, match=f"'{name}' extra"):
+        runpy.run_path(str(Path(eg.__file__).parent / f"integrations/{name}.py"))

@@ -136,11 +136,11 @@ def for_one_record(func: Any, args: Any, kwargs: dict[str, Any], mapped: Tensor 
     if func is Tensor.scatter_:
         return args[0].copy_(Tensor.scatter(*args, **kwargs))
     result = func(*args, **kwargs)
-    # Labels are often scattered into zeros, and losses added to one. Each record needs its own.
-    is_zero = func is torch.zeros or (
+    # These are often filled with labels, random draws or a total. Each record needs its own.
+    is_blank = func in (torch.zeros, torch.empty) or (
         func is torch.tensor and args and type(args[0]) is float and not args[0]
     )
-    if is_zero and not result.requires_grad and "out" not in kwargs:
+    if is_blank and not result.requires_grad and "out" not in kwargs:
         device = result.device if result.ndim else mapped.device  # Any device takes a CPU scalar.
         return mapped.new_zeros(result.shape, dtype=result.dtype, device=device)
     return result

@@ -23,6 +23,7 @@ from eachgrad.privacy.report import Report
 with needs_extra("transformers"):
     import transformers
     from accelerate.data_loader import BatchSamplerShard, SeedableRandomSampler
+    from transformers.trainer_utils import get_last_checkpoint
 
 __all__ = ["Trainer"]
 
@@ -70,10 +71,16 @@ class Trainer(transformers.Trainer):
         reason = "Every trial would spend the whole budget again. Tune on public data."
         refuse((True, "hyperparameter_search", reason))
 
-    # A subclass may override these methods, and the loop must still get blank batches from the
-    # first and private gradients from the second. So they are replaced on the instance.
-    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Train as ``transformers.Trainer`` does. The result's ``training_loss`` is NaN."""
         blanks, self._training_step = self._blank_batches(), self.training_step
+        folder = resume_from_checkpoint
+        if folder := get_last_checkpoint(self.args.output_dir) if folder is True else folder:
+            path = Path(folder, _STATE)
+            reason = f"It has no {_STATE}, so the ε behind it is unknown. Load it as a model."
+            refuse((path.parent.is_dir() and not path.exists(), f"The checkpoint {folder}", reason))
+            self._hosted.load(checkpoint.read(path), path)
+        # On the instance, since the loop must get these whatever a subclass overrides.
         loop = {
             "get_train_dataloader": lambda: blanks,
             "get_resumed_dataloader": lambda _, done: replace(blanks, length=len(blanks) - done),
@@ -82,7 +89,7 @@ class Trainer(transformers.Trainer):
             "floating_point_ops": lambda inputs: 0,
         }
         with replaced((self, name, method) for name, method in loop.items()):
-            output = super()._inner_training_loop(*args, **kwargs)
+            output = super().train(folder or resume_from_checkpoint, *args, **kwargs)
         return output._replace(training_loss=math.nan)
 
     def _blank_batches(self) -> BlankBatches:
@@ -110,15 +117,6 @@ class Trainer(transformers.Trainer):
         is_padded = self._hosted.micro_batch > 1
         refuse((self.neftune_noise_alpha and is_padded, "neftune_noise_alpha", reason))
         return blanks
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        path = Path(resume_from_checkpoint, _STATE)
-        reason = f"It has no {_STATE}, so the ε behind it is unknown. Load it as a model."
-        refuse(
-            (path.parent.is_dir() and not path.exists(), f"The checkpoint {path.parent}", reason)
-        )
-        self._hosted.load(checkpoint.read(path), path)
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if not self._hosted.is_over:
@@ -156,7 +154,13 @@ class Trainer(transformers.Trainer):
         if self.compute_loss_func or type(self).compute_loss is not Trainer.compute_loss:
             count = self._get_num_items_in_batch([batch], self.args.device)
             count = count.clamp(min=1) if isinstance(count, Tensor) else count
-        with replaced([(self.accelerator, "backward", lambda loss, **_: losses.append(loss))]):
+
+        def train(mode: bool = True) -> nn.Module:
+            del vars(model)["train"]  # The step has made the first call, which visits every layer.
+            return model if mode and model.training else model.train(mode)
+
+        backward = self.accelerator, "backward", lambda loss, **_: losses.append(loss)
+        with replaced([backward, (model, "train", train)]):
             self._training_step(model, batch, count)
         return sum(losses[1:], losses[0]) if losses else None
 
@@ -171,7 +175,7 @@ class Trainer(transformers.Trainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Log ε, and the private log's entries, in place of raw training values."""
         if self._hosted.is_in_step:
-            self._hosted.leave_out(", ".join(logs))
+            self._hosted.leave_out(*logs)
             return
         entries = self._hosted.entries()
         shown = {name: x for name, x in without_withheld(logs).items() if name not in _RAW}

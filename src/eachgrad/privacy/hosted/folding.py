@@ -131,13 +131,14 @@ class Folding:
     ) -> FoldedCall | None:
         given = map_tensors(_without_scalars, given)
         is_folded = [self._has_rows(tensor) for tensor in tensors_in(given)]
-        given = map_tensors(self._folded, given)
         dims, alone = self._layouts.get(module, {}).get(key), None
         if dims is None:
             with off_the_path():
-                alone = _shapes_alone(module, _own_inputs(given, is_folded, 0, self._records))
+                first = _own_inputs(map_tensors(self._folded, given), is_folded, 0, self._records)
+                alone = _shapes_alone(module, first)
             if alone is None:
                 return None
+        given = map_tensors(self._folded, given)
         start = next_sequence_number()
         result = run(*given[0], **given[1])
         nodes = range(start, next_sequence_number())

@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.privacy import dependencies
 from eachgrad.privacy.data.batches import require_plain_batches
 from eachgrad.privacy.data.people import records_of
+from eachgrad.privacy.data.transfer import can_pin
 from eachgrad.privacy.hosted.loaders import BlankBatches, Cutting
 from eachgrad.privacy.hosted.scalar_loss import ScalarLoss
 from eachgrad.privacy.randomness import seeded
@@ -50,6 +51,7 @@ class HostedRun:
         self._loaded: Mapping[str, Any] | None = None
         self.is_over = False  # Whether a resumed run has no step left.
         self._said: set[str] = set()
+        self._left_out: dict[str, None] = {}
         self.is_in_step = False  # Whether the user's code may be holding raw values.
 
     @property
@@ -77,7 +79,7 @@ class HostedRun:
                 micro_batch = batcher.batch_size * len(records.first_rows())
         if cutting.rows is None and micro_batch != 1:
             micro_batch = 1
-            self.say_once(
+            self._say_once(
                 "The collated batch does not have the records on dimension 0 of every tensor, so "
                 "each takes a pass of its own. That is exact, but slower."
             )
@@ -114,7 +116,7 @@ class HostedRun:
             trainer.load_state_dict(self._loaded)
         self.is_over = self._loaded is not None and not trainer.steps_left
         if self.is_over:
-            self.say_once("The checkpoint's run has spent all its steps, so no more are taken.")
+            self._say_once("The checkpoint's run has spent all its steps, so no more are taken.")
         self._trainer, self._loaded = trainer, None
         self._loss, self._model, self._name = loss, model, name
 
@@ -149,17 +151,27 @@ class HostedRun:
             self.is_in_step = False
         # Later batches may be the checks', whose extreme values take other branches.
         for slowdown in filter(None, self._loss.slowdowns[:1]):
-            self.say_once(slowdown, "slowdown")
+            self._say_once(slowdown, "slowdown")
         if self._loss.kept:
-            self.say_once(
+            self._say_once(
                 f"{self._name} writes to {', '.join(self._loss.kept)}. ε would not cover what is "
-                "kept there, so it is taken back, and whatever is logged from it is left out."
+                "kept there, so it is taken back, and whatever is logged from it is left out.",
+                "kept",
             )
+        if self._left_out:
+            self._say_once(
+                f"What {self._name} logs ({', '.join(self._left_out)}) is left out, since ε does "
+                "not cover raw training values. For a private curve of the loss, pass "
+                "privacy=dict(log=True).",
+                "log",
+            )
+            self._left_out.clear()
 
     def end_step(self) -> bool:
         """Return whether the loop must end, since the budget has, or a callback has said so."""
         assert self._trainer is not None
-        with _own_randomness(self._model):
+        fetches_ahead = can_pin(next(self._model.parameters()).device)
+        with _own_randomness(self._model) if fetches_ahead else nullcontext():
             self._trainer.end_step()
         return self._trainer.is_stopping() or not self._trainer.steps_left
 
@@ -177,15 +189,11 @@ class HostedRun:
         private.pop("step", None)
         return private | {"epsilon": self.epsilon()}
 
-    def leave_out(self, names: object) -> None:
+    def leave_out(self, *names: str) -> None:
         """For what the user's code logs in a step."""
-        self.say_once(
-            f"What {self._name} logs ({names}) is left out, since ε does not cover raw training "
-            "values. For a private loss curve, pass privacy=dict(log=True).",
-            "log",
-        )
+        self._left_out |= dict.fromkeys(names)
 
-    def say_once(self, message: str, kind: str | None = None) -> None:
+    def _say_once(self, message: str, kind: str | None = None) -> None:
         if (kind or message) not in self._said:
             self._said.add(kind or message)
             warnings.warn(message, stacklevel=2)

@@ -28,10 +28,12 @@ from eachgrad.precision import widened
 from eachgrad.privacy.containers import is_plain_list, map_tensors, mapped, tensors_in
 from eachgrad.privacy.flow.modes import FunctionMode, Modes
 from eachgrad.privacy.flow.places import is_library, quoted, user_line
+from eachgrad.privacy.hosted.branches import Branches
 from eachgrad.privacy.hosted.folding import CallArguments, FoldedCall, Folding, KnownDims
 from eachgrad.privacy.hosted.kept_values import KeptValues, idle_metrics, replaced
 from eachgrad.privacy.hosted.paths import for_each_record
 from eachgrad.privacy.hosted.withheld import Withheld
+from eachgrad.privacy.randomness import PythonState
 
 _PYTHON_VALUE = Withheld("a value of the batch that is no tensor", prints=False)
 _READS = ("item", "tolist", "numpy")
@@ -68,8 +70,7 @@ class ScalarLoss:
 
     def __call__(self, batch: Any) -> Tensor:
         records = self._count(batch)
-        others = (x for x in vars(self._holder).values() if isinstance(x, nn.Module))
-        modules = list(nn.ModuleList([self._model, *others]).modules())
+        modules = _modules_in([self._model, *vars(self._holder).values()])
         this = _LossPass(self.func, self._name, self._holder, self.kept)
         # A module's call goes through this attribute, if it has one. A hook could not replace it.
         calls = ((x, "_compiled_call_impl", partial(this.call, x)) for x in modules)
@@ -168,9 +169,10 @@ class _LossPass:
         return widened(loss.reshape(()) if loss.ndim else loss)
 
     def together(self, batch: Any, records: int, rows: int, layouts: KnownDims) -> Tensor:
-        tensors, self.calls = tensors_in(batch), []
+        tensors, self.calls, self._python = tensors_in(batch), [], PythonState.now()
         if (other := next((x for x in tensors if not can_map(x)), None)) is not None:
             raise TypeError(f"The batch holds a {type(other).__name__}")
+        self._branches = Branches(tensors[0].device)
 
         def loss_of(*record: Tensor) -> Tensor:
             self.folding, self._mapped = Folding(layouts, records, rows), record[0]
@@ -203,6 +205,7 @@ class _LossPass:
                 return part.clone() if isinstance(part, Tensor) else part
 
             self._record, self._answered = record, 0
+            self._python.restore()  # As under vmap, the records share Python's draws.
             return self.alone(mapped(own, batch, copies=True))
 
         if self.calls:
@@ -274,7 +277,7 @@ class _LossPass:
                 value = Withheld(f"the value that is read at {quoted(user_line()[0])}")
                 return value if name in _READS else repr(value)
             if name == "__bool__" and args[0].numel() == 1:
-                return _agreed(args[0])
+                return self._branches.agreed(args[0])
         if name.endswith(_LOSSES):
             args = map_tensors(as_autocast_would, args)
         return for_one_record(func, args, kwargs, self._mapped)
@@ -288,20 +291,21 @@ class _LossPass:
             raise _Unfoldable
 
 
+def _modules_in(values: list[Any]) -> list[nn.Module]:
+    """Each pass needs them, and ``modules()`` spends most of its time on their names."""
+    found = [value for value in values if isinstance(value, nn.Module)]
+    seen = set(map(id, found))
+    for module in found:  # It grows.
+        for child in internals.own_children(module).values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
 def _has_rows(leaf: Any, rows: int) -> bool:
     is_array = isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0
     return (is_array or is_plain_list(leaf)) and len(leaf) == rows
-
-
-def _agreed(condition: Tensor) -> bool:
-    """A branch that every record takes, as at an assertion, needs no loop."""
-    with internals.no_transforms():
-        each = functorch.get_unwrapped(condition)
-        if each.all():
-            return True
-        if not each.any():
-            return False
-    raise RuntimeError("Records take different branches")
 
 
 @contextmanager
