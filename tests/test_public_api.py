@@ -33,6 +33,14 @@ def arguments(function):
     return re.sub(r" at 0x\w+", "", text)
 
 
+def is_documented(kind, name, member):
+    """The API page shows fields, and what has a docstring. A drop-in's original documents it."""
+    if kind.__module__.startswith("eachgrad.compat.") or name == "forward":
+        return True
+    is_field = name in getattr(kind, "__dataclass_fields__", getattr(kind, "_fields", ()))
+    return is_field or (hasattr(member, "__get__") and bool(member.__doc__))
+
+
 def members(kind):
     """Only those that eachgrad defines: torch's differ between its releases."""
     found = {}
@@ -44,6 +52,8 @@ def members(kind):
         if name == "__init__" and kind.__name__ not in BUILT_FOR_THE_USER:
             yield arguments(member)
         elif not name.startswith("_") and kind.__name__ not in ONLY_CONSTRUCTED:
+            if not is_documented(kind, name, member):
+                continue
             is_method = inspect.isfunction(getattr(member, "__func__", member))
             yield f".{name}{arguments(getattr(kind, name)) if is_method else ''}"
 

@@ -11,20 +11,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import (
-    BatchSampler,
     DataLoader,
     Dataset,
     DistributedSampler,
-    RandomSampler,
     Sampler,
-    SequentialSampler,
     Subset,
 )
 
 from eachgrad import arguments
 from eachgrad.compat.opacus.distributed import require_process_group
 from eachgrad.errors import InvalidArgument
-from eachgrad.privacy.data.batches import Records, dataset_size
+from eachgrad.privacy.data.batches import Records, dataset_size, require_plain_batches
 from eachgrad.privacy.data.collation import Collated, collated, stacked
 from eachgrad.privacy.data.held_generators import start_worker
 from eachgrad.privacy.data.transfer import PinnableBatch, Prefetcher, can_pin
@@ -219,7 +216,7 @@ def batches_per_epoch(loader: DataLoader[Any], distributed: bool) -> int:
         )
     if isinstance(loader, DPDataLoader):
         return loader._batches
-    _check_sampler(loader, size)
+    require_plain_batches("data_loader", loader.batch_sampler, size, DistributedSampler)
     if len(loader) == 0:
         raise InvalidArgument("data_loader gives no batches. Lower its batch_size.")
     return len(loader)
@@ -229,19 +226,3 @@ def _is_split(loader: DataLoader[Any]) -> bool:
     if isinstance(loader, DPDataLoader):
         return loader.distributed
     return type(getattr(loader.batch_sampler, "sampler", None)) is DistributedSampler
-
-
-def _check_sampler(loader: DataLoader[Any], size: int) -> None:
-    batcher = loader.batch_sampler
-    if type(batcher) is BatchSampler:
-        sampler = batcher.sampler
-        if _is_split(loader):
-            return
-        shuffles = type(sampler) is RandomSampler and not sampler.replacement
-        if (shuffles or type(sampler) is SequentialSampler) and len(sampler) == size:  # type: ignore[arg-type]
-            return
-    found = batcher.sampler if type(batcher) is BatchSampler else batcher
-    raise InvalidArgument(
-        f"data_loader draws its batches with {type(found).__name__}, which Poisson sampling cannot "
-        "imitate. Build it with only batch_size and shuffle; for part of a dataset, use Subset."
-    )

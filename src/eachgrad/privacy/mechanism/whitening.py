@@ -50,7 +50,9 @@ class Whitening:
         }
         vars(self).update(checked)
 
-    def read(self) -> Iterable[Any]:
-        if isinstance(self.batches, Tensor | tuple | Mapping):
-            return [self.batches]
-        return self.batches if isinstance(self.batches, Iterable) else [self.batches()]
+
+def batches_of(whitening: Whitening) -> Iterable[Any]:
+    given = whitening.batches
+    if isinstance(given, Tensor | tuple | Mapping):
+        return [given]
+    return given if isinstance(given, Iterable) else [given()]

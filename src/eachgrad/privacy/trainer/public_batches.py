@@ -15,7 +15,7 @@ from eachgrad.privacy.checks.state import Snapshot, attributes_restored
 from eachgrad.privacy.containers import tensors_in
 from eachgrad.privacy.data.transfer import to_device
 from eachgrad.privacy.flow.shadows import is_followable
-from eachgrad.privacy.mechanism.whitening import Whitening
+from eachgrad.privacy.mechanism.whitening import Whitening, batches_of
 from eachgrad.privacy.processes import Processes
 from eachgrad.privacy.randomness import seeded
 from eachgrad.privacy.run import Run
@@ -79,7 +79,7 @@ class PublicBatches:
             snapshot.before_write(buffer)
         try:
             with attributes_restored(model), torch.enable_grad():
-                for batch in self._whitening.read():
+                for batch in batches_of(self._whitening):
                     self._refuse_private(batch)
                     batch = to_device(batch, next(iter(parameters.values())).device)
                     losses = self._processes.losses(self._batch_losses, batch)
