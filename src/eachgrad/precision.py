@@ -4,6 +4,10 @@ import torch
 from torch import Tensor
 
 
+def is_half(dtype: torch.dtype | None) -> bool:
+    return dtype in (torch.bfloat16, torch.float16)
+
+
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     """float32 in place of a narrower float. Any other dtype stays."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype

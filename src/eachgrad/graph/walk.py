@@ -26,6 +26,10 @@ class Collective(torch.autograd.Function):
         raise NotImplementedError
 
 
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def is_collective(node: Node) -> bool:
     kind = nodes.function_class(node)
     return kind is not None and issubclass(kind, Collective)
@@ -33,7 +37,7 @@ def is_collective(node: Node) -> bool:
 
 def first_collective(root: Node) -> Any:
     """The class of a ``Collective`` in the graph, or None. It is free without a process group."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not has_process_group():
         return None
     return next(map(nodes.function_class, filter(is_collective, _producers_first(root))), None)
 

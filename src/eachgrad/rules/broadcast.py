@@ -18,6 +18,11 @@ def is_broadcast(site: Site) -> bool:
     return dim < 0 or site.shape[dim] == 1
 
 
+def outside_the_features(site: Site) -> bool:
+    """Whether the samples lie before the dimensions that the weight gives to the output."""
+    return site.along(*range(len(site.output_shape) - len(site.shape) + 1))
+
+
 def summed(site: Site, terms: Tensor) -> Dense:
     """Each sample's sum of ``terms``, of the output's shape, over the broadcast dimensions."""
     rows, shape = site.by_sample(terms), site.shape

@@ -10,6 +10,7 @@ from eachgrad.forms import Form, Reshape, Rows, move
 from eachgrad.graph.families.segments import bag_sizes
 from eachgrad.graph.layout import NOBODY, agree
 from eachgrad.kernels.indices import sent
+from eachgrad.rules.broadcast import outside_the_features
 from eachgrad.rules.registry import rule
 from eachgrad.rules.site import Site
 
@@ -23,17 +24,13 @@ def _rows(site: Site, indices: Tensor) -> Rows:
     return Rows(ids, values, site.shape[0])
 
 
-def _along_the_indices(site: Site) -> bool:
-    return site.along(*range(len(site.output_shape) - len(site.shape) + 1))
-
-
 def _can_count(site: Site) -> bool:
     """A look-up that nobody's loss uses still counts in its record, which may not be known."""
     owners = site._piece_owners
     if site.saved("scale_grad_by_freq") and owners is not None and NOBODY in owners:
         is_batch = len(owners) == site._samples and agree(owners, np.arange(len(owners)))
-        return is_batch and _along_the_indices(site)
-    return _along_the_indices(site)
+        return is_batch and outside_the_features(site)
+    return outside_the_features(site)
 
 
 @rule(
@@ -63,7 +60,7 @@ def _counts_in_record(site: Site, rows: Rows) -> Tensor:
 def _one_integer_index(site: Site) -> bool:
     first, *others = site.saved("indices")
     is_integer = first is not None and first.dtype in (torch.int32, torch.int64)
-    return is_integer and all(index is None for index in others) and _along_the_indices(site)
+    return is_integer and all(index is None for index in others) and outside_the_features(site)
 
 
 @rule("IndexBackward0", 0, when=_one_integer_index, reads=["indices"])

@@ -3,16 +3,12 @@
 from math import prod
 
 from eachgrad.forms import Form, Outer, Reshape, move
-from eachgrad.rules.broadcast import is_broadcast, summed
+from eachgrad.rules.broadcast import is_broadcast, outside_the_features, summed
 from eachgrad.rules.registry import rule
 from eachgrad.rules.site import Site
 
 
-def _outside_the_features(site: Site) -> bool:
-    return site.along(*range(len(site.output_shape) - len(site.shape) + 1))
-
-
-@rule("LinearBackward0", 1, when=_outside_the_features, reads=["input"])
+@rule("LinearBackward0", 1, when=outside_the_features, reads=["input"])
 def weight(site: Site) -> Form:
     inputs = site.by_sample(site.narrow("input")).reshape(site.count, -1, site.shape[-1])
     grads = site.by_sample(site.narrow_grad).reshape(site.count, -1, prod(site.shape[:-1]))

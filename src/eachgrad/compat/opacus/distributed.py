@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from eachgrad import arguments
 from eachgrad.errors import InvalidArgument
+from eachgrad.graph.walk import has_process_group
 from eachgrad.privacy.processes import Processes
 from eachgrad.privacy.processes.joining import join
 
@@ -29,7 +30,7 @@ class DifferentiallyPrivateDistributedDataParallel(nn.Module):
 
 
 def require_process_group(needed_by: str) -> None:
-    if not (dist.is_available() and dist.is_initialized()):
+    if not has_process_group():
         raise InvalidArgument(
             f"{needed_by} is for several processes. Call torch.distributed.init_process_group() "
             "first."

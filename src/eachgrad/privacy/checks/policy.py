@@ -6,9 +6,9 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
+from eachgrad.precision import is_half
 from eachgrad.privacy.checks.comparison import BatchComparison
 from eachgrad.privacy.checks.passes import FollowedPass, LossProgram
 from eachgrad.privacy.checks.state import attributes_restored
@@ -117,7 +117,7 @@ class Policy:
     ) -> bool:
         leaves = self._processes.leaves(parameters).values()
         tensors = chain(self._model.parameters(), self._model.buffers(), leaves)
-        is_narrow = any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in tensors)
+        is_narrow = any(is_half(tensor.dtype) for tensor in tensors)
         trials = partial(Trials, real, self._model, parameters, self._records, self._processes)
 
         errors: list[Exception] = []

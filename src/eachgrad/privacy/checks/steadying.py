@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eachgrad import internals
 from eachgrad.graph import nodes
-from eachgrad.precision import widened
+from eachgrad.precision import is_half, widened
 from eachgrad.privacy.flow.modes import FunctionMode, Modes, OperatorMode
 from eachgrad.privacy.flow.operation import operator_of
 from eachgrad.privacy.flow.places import Place
@@ -85,7 +85,7 @@ class Steadying:
         operator = operator_of(func)
         name = operator.name
         self.recomputes |= nodes.is_packing()
-        if name == "_to_copy" and self.widens and _is_narrow(kwargs.get("dtype")):
+        if name == "_to_copy" and self.widens and is_half(kwargs.get("dtype")):
             kwargs = kwargs | {"dtype": torch.float32}
         if self.widens and not (operator.is_view or operator.writes):
             args = [widened(x) if isinstance(x, Tensor) else x for x in args]
@@ -96,7 +96,7 @@ class Steadying:
             return result
         if name == "lift_fresh" and self.pinned is not None:
             return torch.full_like(result, 0.5 if result.is_floating_point() else 1)
-        if _is_narrow(result.dtype) and not operator.is_view and name != "lift_fresh":
+        if is_half(result.dtype) and not operator.is_view and name != "lift_fresh":
             self.rounding = max(self.rounding, torch.finfo(result.dtype).eps)
         if self.jitter is not None and name in _SUMMING and result.is_floating_point():
             steps = torch.randint(-4, 5, result.shape, generator=self.jitter, device="cpu")
@@ -125,10 +125,6 @@ class Steadying:
                 drawn.reshape(()).clamp(max=given["high"] - 1) if "high" in given else drawn.sum()
             )
         return result.copy_(value) if isinstance(value, Tensor) else result.fill_(value)
-
-
-def _is_narrow(dtype: torch.dtype | None) -> bool:
-    return dtype in (torch.bfloat16, torch.float16)
 
 
 def woken(weight: Tensor, generator: torch.Generator) -> Tensor | None:

@@ -3,15 +3,15 @@
 import os
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 
 from eachgrad.errors import InvalidArgument
+from eachgrad.graph.walk import has_process_group
 from eachgrad.privacy.processes import Processes
 
 
 def join(model: nn.Module, distributed: Any) -> Processes:
-    if not (dist.is_available() and dist.is_initialized()):
+    if not has_process_group():
         if not isinstance(distributed, bool):
             raise InvalidArgument(
                 f"distributed must be True, False or a process group, not {distributed!r}."
