@@ -3,6 +3,7 @@ from pathlib import Path
 
 import opacus
 import pytest
+import torch
 from torch.testing import assert_close
 
 from eachgrad import EachgradError, InvalidArgument
@@ -54,3 +55,9 @@ def test_a_part_is_never_passed_over_in_silence(tmp_path):
     with pytest.raises(EachgradError, match="saved without optimizer"):
         fresh.engine.load_checkpoint(path=path, module=fresh.model, optimizer=fresh.optimizer)
     assert len(fresh.engine.accountant) == 0
+
+
+def test_a_whole_model_that_the_first_release_saved_still_runs():
+    model = torch.load(FIXTURE.with_name("opacus-whole-model-v1.pt"), weights_only=False)
+    assert model(torch.ones(1, 2)).item() == 6
+    assert list(model.state_dict()) == ["_module.weight", "_module.bias"]

@@ -10,6 +10,8 @@ from eachgrad.gradients import per_sample
 from eachgrad.privacy.loop.model_call import ModelCall, with_gradients
 from eachgrad.privacy.loop.recorder import Hook, Recorder
 
+_Hook = Hook  # Files from torch.save(model) have this name for it.
+
 
 class GradSampleModule(nn.Module):
     """``backward()`` leaves each record's own gradient in ``.grad_sample``, shape [N, *parameter].
