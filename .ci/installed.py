@@ -1,5 +1,6 @@
 """What `check-install` runs in each new environment: `installed.py SOURCE TORCH EXTRA`."""
 
+import json
 import os
 import runpy
 import subprocess
@@ -32,12 +33,13 @@ def command(*arguments):
 
 def budget_command():
     sizes = ["--dataset-size", "100", "--batch-size", "10", "--steps", "1"]
-    return command("budget", *sizes, "--delta", "1e-5", "--noise-multiplier", "5")
+    return command("budget", *sizes, "--delta", "1e-5", "--noise-multiplier", "5", "--json")
 
 
 def assert_trains(model, train):
     before = nn.utils.parameters_to_vector(model.parameters()).detach()
-    train()
+    with eg.tuned_kernels(EXTRA == "privacy"):  # Nothing is cached, so once is enough.
+        train()
     after = nn.utils.parameters_to_vector(model.parameters())
     assert after.isfinite().all()
     assert not torch.equal(before, after)
@@ -67,7 +69,7 @@ def privacy():
     )
     assert_trains(model, trainer.fit)
     assert 7 < trainer.epsilon() <= 8
-    assert "ε" in budget_command()
+    assert 0 < json.loads(budget_command())["epsilon"] < 1
 
 
 def curvature():
