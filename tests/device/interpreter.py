@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language import core  # noqa: F401  (`_patch_lang` looks for it here)
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
@@ -58,9 +59,45 @@ def _helper(function):
 
 
 def _call(helper, *arguments, **more):
-    """Triton's own helpers patch more of the language. Ours need not, which saves much time."""
-    is_ours = not helper.fn.__module__.startswith("triton")
-    return (_helper(helper.fn) if is_ours else _interpreted(helper.fn))(*arguments, **more)
+    return _helper(helper.fn)(*arguments, **more)
+
+
+def _remembered(function, key):
+    """Every operation works out types and shapes afresh, which takes longer than its arithmetic."""
+    known = {}
+
+    def quick(*arguments):
+        if (name := key(*arguments)) not in known:
+            known[name] = function(*arguments)
+        return known[name]
+
+    return quick
+
+
+def _fields_from(initialise, kind):
+    def fields(*arguments):
+        initialise(made := object.__new__(kind), *arguments)
+        return vars(made)
+
+    return fields
+
+
+_numpy_dtype = _remembered(interpreter._get_np_dtype, lambda dtype: dtype.name)
+_tensor_fields = _remembered(
+    _fields_from(tl.tensor.__init__, tl.tensor), lambda handle, type: type.name
+)
+_block_fields = _remembered(
+    _fields_from(tl.block_type.__init__, tl.block_type),
+    lambda element, shape: (element.name, *(getattr(size, "value", size) for size in shape)),
+)
+
+
+def _init_tensor(self, handle, type):
+    vars(self).update(_tensor_fields(None, type), handle=handle, type=type, dtype=type.scalar)
+
+
+def _init_block_type(self, element_ty, shape):
+    vars(self).update(_block_fields(element_ty, shape), element_ty=element_ty)
 
 
 @contextmanager
@@ -74,4 +111,11 @@ def interpreting():
         stack.enter_context(mock.patch.object(builder, "options", options))
         patches = {"_convert_float": _converted, "_patch_lang_tensor": _patch_tensor_for_numpy_2_4}
         stack.enter_context(mock.patch.multiple(interpreter, **patches))
+        stack.enter_context(mock.patch.object(interpreter, "_get_np_dtype", _numpy_dtype))
+        stack.enter_context(mock.patch.object(tl.tensor, "__init__", _init_tensor))
+        stack.enter_context(mock.patch.object(tl.block_type, "__init__", _init_block_type))
+        # The language is patched once here, and not at every launch and call of a helper.
+        scope = interpreter._patch_lang(_call)
+        stack.callback(scope.restore)
+        stack.enter_context(mock.patch.multiple(interpreter, _patch_lang=lambda _: type(scope)()))
         yield
