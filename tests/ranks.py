@@ -1,5 +1,6 @@
 """Real processes on loopback, and a record of what they send. The benchmarks use both too."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -20,10 +21,19 @@ from torch.utils._pytree import tree_leaves
 
 # The server imports these once, and every rank is forked from it.
 PRELOADED = [
+    "dp_accounting",
+    "hypothesis",
+    "pytest",
     "torch._dynamo",
     "torch.distributed.checkpoint",
     "eachgrad.privacy.processes.fully_sharded",
 ]
+
+
+def preloading() -> Any:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    return context
 
 
 class RankFailed(Exception):
@@ -83,8 +93,7 @@ class Group:
         self.processes, self.pipes = [], []
 
     def _start(self) -> None:
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOADED)
+        context = preloading()
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
@@ -97,6 +106,7 @@ class Group:
 
 
 def _serve(pipe: Connection, rank: int, size: int, folder: str, timeout: float) -> None:
+    gc.freeze()  # Searching what was imported would copy the server's memory.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["EACHGRAD_TUNED_KERNELS"] = "0"  # or every rank would compile them for itself
     torch.set_num_threads(1)

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import eachgrad as eg
 from eachgrad.compat.opacus import PrivacyEngine
 from eachgrad.nn import _tuned_group_norm
+from tests.ranks import preloading
 
 RECORDS, BOUND = 6, 0.5
 
@@ -159,7 +160,9 @@ def _rank(rank, ranks, kind, folder):
 def test_ranks_share_a_step_and_its_noise(device, tmp_path):
     """NCCL takes one rank for each GPU. Gloo stands in for it on the CPU."""
     ranks = min(torch.cuda.device_count(), 4) if device == "cuda" else 2
-    torch.multiprocessing.spawn(_rank, (ranks, device, str(tmp_path)), ranks)
+    method = "spawn" if device == "cuda" else preloading().get_start_method()  # CUDA cannot fork.
+    arguments = ranks, device, str(tmp_path)
+    torch.multiprocessing.start_processes(_rank, arguments, ranks, start_method=method)
     first, *others = (torch.load(tmp_path / f"{rank}.pt") for rank in range(ranks))
     noise = (first - clipped_mean_alone(*problem("images"))) * RECORDS / (1e-3 * BOUND)
     assert noise.std() == pytest.approx(1, abs=0.2)
