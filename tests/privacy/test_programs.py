@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from eachgrad import SamplesInteract
+from eachgrad.privacy.mechanism.keystream import Stream
 from tests.privacy.helpers import clipped, weights
 from tests.privacy.programs import (
     ROUTES,
-    clipped_sum_alone,
     gradient_alone,
     gradients_alone,
     through_drop_in,
@@ -98,9 +98,13 @@ def valid_cases(keep=lambda entry: True):
 
 
 @cache
+def each_alone(name):
+    return gradients_alone(VALID[name].build())
+
+
 def bound_for(name):
     """The median norm, so that some records are clipped and some are not."""
-    return gradients_alone(VALID[name].build()).norm(dim=1).quantile(0.5).item()
+    return each_alone(name).norm(dim=1).quantile(0.5).item()
 
 
 @cache
@@ -115,7 +119,7 @@ def rounding(name):
 
 @pytest.mark.parametrize(("name", "route"), valid_cases(lambda entry: not entry.random))
 def test_a_valid_program_releases_the_sum_of_its_records_alone(name, route):
-    expected = clipped_sum_alone(VALID[name].build(), bound_for(name))
+    expected = clipped(each_alone(name), bound_for(name)).sum(0)
     assert (sum_of_all(name, route) - expected).norm() <= rounding(name) < expected.norm() / 4
 
 
@@ -128,10 +132,24 @@ def test_a_valid_random_program_is_accepted_on_every_step(name, route):
 
 
 @pytest.mark.parametrize(("name", "route"), valid_cases())
-def test_a_valid_program_takes_poisson_batches_of_any_size(name, route):
+def test_a_valid_program_takes_poisson_batches_of_any_size(name, route, monkeypatch):
+    """Draws are passed over until they have these sizes. sweep_programs.py takes every draw."""
+    sizes = iter((1, 0, 2) if VALID[name].library else (2, 3, 2, 1, 4, 0))
+    draw = Stream.poisson_sample
+
+    def next_size(stream, size, rate):
+        wanted = next(sizes, None)
+        draws = (draw(stream, size, rate) for _ in range(1000))
+        return next(drawn for drawn in draws if wanted is None or len(drawn) == min(wanted, size))
+
+    monkeypatch.setattr(Stream, "poisson_sample", next_size)
+    check_poisson_batches(name, route)
+
+
+def check_poisson_batches(name, route):
     entry, bound = VALID[name], bound_for(name)
     program = entry.build()
-    alone = clipped(gradients_alone(program), bound)
+    alone = clipped(each_alone(name), bound)
     # The models have dimensions of 2 and 3. The large ones wait for fewer sizes, to save time.
     batch_size, unseen = (1, {0, 1, 2}) if entry.library else (2, {0, 1, 2, 3})
     running = ROUTES[route](program, MOST_POISSON_STEPS, batch_size, max_norm=bound)
