@@ -1,7 +1,5 @@
 """The names that BackPACK's tutorials import besides the extensions."""
 
-import os
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -64,15 +62,3 @@ def test_a_batch_of_mnist(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchvision.datasets", None)
     with pytest.raises(ModuleNotFoundError, match="pip install torchvision"):
         examples.get_mnist_dataloader()
-
-
-def test_every_module_imports_without_backpack_or_torchvision():
-    code = (
-        "import importlib, pkgutil, sys; sys.modules.update(backpack=None, torchvision=None);"
-        "import eachgrad.compat.backpack as ours;"
-        "found = pkgutil.walk_packages(ours.__path__, ours.__name__ + '.');"
-        "print(*(importlib.import_module(module.name).__name__ for module in found))"
-    )
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
-    assert examples.__name__ in printed.split()

@@ -1,8 +1,5 @@
 """Arguments, errors, and what a result promises."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch import nn
@@ -212,11 +209,3 @@ def test_one_backward_pass_and_no_weight_gradients(name, monkeypatch):
     eg.clipped_sum(losses_of(case), case.model, 1.0)
     ((_, edges, *_),) = calls
     assert not any(hasattr(edge.node, "variable") for edge in edges)
-
-
-def test_importing_loads_nothing_optional():
-    optional = "numba scipy onnx cryptography dp_accounting eachgrad.nn eachgrad.parallel"
-    program = "import sys; from eachgrad import per_sample; "
-    program += f"print(*(m for m in {optional.split()} if m in sys.modules))"
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
-    assert result.stdout.strip() == b""

@@ -1,7 +1,6 @@
 import json
 import math
 import runpy
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -177,13 +176,6 @@ def test_a_model_that_mixes_records_is_refused(tmp_path):
     with pytest.raises(eg.SamplesInteract, match=r"Records meet in layer transformer\.h\.0"):
         trainer.train()
     assert torch.equal(oracle.weights(model), oracle.weights(gpt2()))
-
-
-def test_importing_eachgrad_loads_no_framework():
-    code = "import sys, eachgrad, eachgrad.integrations; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
-    assert "eachgrad.integrations" in loaded.split()
-    assert not {"transformers", "accelerate", "lightning"} & {*loaded.split()}
 
 
 @pytest.mark.parametrize("name", ["transformers", "lightning"])

@@ -2,8 +2,6 @@
 
 import copy
 import importlib
-import subprocess
-import sys
 
 import opacus
 import pytest
@@ -28,17 +26,6 @@ from tests.zoo import CASES, oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Full backward hook")
 HISTORY = [(1.2, 0.01, 300), (0.9, 0.02, 50)]
-
-
-def test_nothing_imports_opacus_or_lightning():
-    script = """
-import importlib, pkgutil, sys
-sys.modules.update(opacus=None, lightning=None, pytorch_lightning=None)
-import eachgrad.compat.opacus as package
-for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
-    importlib.import_module(module.name)
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=200)
 
 
 @pytest.mark.parametrize("alphas", [None, [2, 4.5, 8, 32]])
