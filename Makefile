@@ -2,12 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -q
+# Nothing is compiled on installing, so what is imported must keep its bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test pytest sweep lint docs demo bench gpu test-torch check-install
+.PHONY: test quick pytest sweep lint docs demo bench gpu test-torch check-install
 
 test: lint docs pytest
+
+quick: lint
+	$(PYTEST) --one-in 20
 
 pytest: $(VENV)/dev
 	$(PYTEST)

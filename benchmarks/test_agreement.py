@@ -13,6 +13,7 @@ from benchmarks import bench_step, private_steps, workloads
     ("dtype", "contender"), [(torch.float32, "Opacus, hooks"), (torch.float64, "vmap(grad)")]
 )
 def test_the_contenders_must_compute_the_same_sum(dtype, contender):
+    torch.manual_seed(0)
     work = workloads.cnn(3)
     assert bench_step.largest_disagreement(work, 0.5, dtype) < 1e-4
     unclipped = {contender: private_steps.plain}

@@ -1,8 +1,12 @@
+import gc
 import logging
+import math
 import os
 import random
 import runpy
 import sys
+import zlib
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,6 +32,45 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-in", type=int, default=1, help="run this share of each folder's tests")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """A checksum of their names picks the sample, so it is the same on every run and worker."""
+    folders, kept = defaultdict(list), set()
+    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+        folders[item.path.parent].append(item)
+    for folder in folders.values():
+        kept.update(folder[: math.ceil(len(folder) / config.getoption("one_in"))])
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that stay. The garbage collector need not search them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_runtest_logfinish():
+    """Nor need it search what a test leaves in caches."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def no_trace_log(monkeypatch):
+    """pytest listens to loggers that do not propagate, and a listener makes torch trace slowly."""
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "propagate", True)
 
 
 @pytest.fixture(autouse=True)

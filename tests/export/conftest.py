@@ -1,33 +1,30 @@
-import logging
 import sys
 
 import pytest
 
 collect_ignore = ["data"]
 
-_NETWORK_EVENTS = ("socket.connect", "socket.getaddrinfo", "socket.sendto", "urllib.Request")
-_watchers = []
+# An audit hook would see the same calls, but cannot be removed, and slows every `id()` after it.
+_NETWORK_CALLS = (
+    "_socket.getaddrinfo",
+    "socket.socket.connect",
+    "socket.socket.connect_ex",
+    "socket.socket.sendto",
+    "urllib.request.OpenerDirector.open",
+)
 
 
-def _watch(event, arguments):
-    if _watchers and event in _NETWORK_EVENTS:
-        _watchers[-1].append((event, arguments))
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    """Fail on a network call from Python, even one whose error a library swallows."""
+    calls = []
+
+    def refuse(*arguments, **_):
+        calls.append(arguments)
         raise OSError("The export tests make no network call.")
 
-
-sys.addaudithook(_watch)
-
-
-@pytest.fixture(autouse=True)
-def offline():
-    """Fail on a network call from Python, even one whose error a library swallows."""
-    _watchers.append([])
+    for name in _NETWORK_CALLS:
+        monkeypatch.setattr(name, refuse)
     yield
-    assert _watchers.pop() == []
+    assert calls == []
     assert sys.modules["openvino.tools.ovc"] is None
-
-
-@pytest.fixture(autouse=True)
-def no_trace_log(monkeypatch):
-    """pytest listens to loggers that do not propagate, and a listener makes torch trace slowly."""
-    monkeypatch.setattr(logging.getLogger("torch.__trace"), "propagate", True)
