@@ -183,3 +183,17 @@ def test_a_missing_framework_names_its_extra(name, monkeypatch):
     monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(ModuleNotFoundError, match=f"'{name}' extra"):
         runpy.run_path(str(Path(eg.__file__).parent / f"integrations/{name}.py"))
+
+
+def test_a_refused_resume_keeps_epsilon_true_and_the_trainer_usable(tmp_path):
+    saving = {"max_steps": 3, "save_strategy": "steps", "save_steps": 3}
+    other = trainer_for(tmp_path, gpt2(), texts(), NOISY, **saving)
+    other.train()
+    trainer = trainer_for(tmp_path / "again", gpt2(), texts(), NOISY)
+    with pytest.raises(eg.EachgradError, match="other settings"):
+        trainer.train(str(tmp_path / "checkpoint-3"))
+    assert trainer.epsilon() == other.epsilon()
+    trainer.train()
+    assert trainer.epsilon() > other.epsilon()
+    with pytest.raises(eg.InvalidArgument, match="eval_dataset"):
+        trainer.evaluate(trainer.train_dataset)

@@ -12,7 +12,7 @@ import torch
 from eachgrad.extras import needs_extra
 from eachgrad.privacy import checkpoint
 from eachgrad.privacy.hosted.kept_values import replaced
-from eachgrad.privacy.hosted.loaders import BATCH, require_held_out, require_loader
+from eachgrad.privacy.hosted.loaders import BATCH, require_loader
 from eachgrad.privacy.hosted.run import HostedRun, refuse
 from eachgrad.privacy.hosted.withheld import Withheld
 from eachgrad.privacy.report import Report
@@ -38,6 +38,7 @@ __all__ = ["Trainer"]
 _KEY = "eachgrad"  # In a checkpoint.
 _OUTPUTS = Withheld("what training_step returns")
 _LOGGER = Withheld("a logger, during training_step")
+_FINDERS = (callbacks.BatchSizeFinder, callbacks.LearningRateFinder)
 _CALLBACKS = {
     callbacks.GradientAccumulationScheduler: "The batch size must stay the same. Leave it out.",
     callbacks.BatchSizeFinder: "It trains by itself. Bound memory by privacy=dict(micro_batch=).",
@@ -59,6 +60,7 @@ class Trainer(pl.Trainer):
     """
 
     fit_loop: Any
+    callbacks: list[pl.Callback]
 
     def __init__(self, *, privacy: Mapping[str, Any], **kwargs: Any) -> None:
         self._hosted = HostedRun(privacy)
@@ -88,6 +90,8 @@ class Trainer(pl.Trainer):
             isinstance(strategy, strategies.DDPStrategy)
             and not isinstance(strategy, strategies.DeepSpeedStrategy)
         )
+        given = self.callbacks  # A Tuner would leave its own behind, and so refuse every fit.
+        self.callbacks = [x for x in given if not isinstance(x, _FINDERS)]
         refuse(
             (
                 not is_plain,
@@ -106,12 +110,13 @@ class Trainer(pl.Trainer):
                 "The records and the batch size must stay the same. Leave it out.",
             ),
             *(
-                (any(isinstance(x, kind) for x in self.callbacks), kind.__name__, reason)
+                (any(isinstance(x, kind) for x in given), kind.__name__, reason)
                 for kind, reason in _CALLBACKS.items()
             ),
         )
 
     def _fit_impl(self, model: pl.LightningModule, *args: Any, **kwargs: Any) -> None:
+        self._refuse_options()
         refuse(
             (
                 self.max_steps == -1 and self.max_epochs in (None, -1),
@@ -155,7 +160,6 @@ class Trainer(pl.Trainer):
             self._hosted.load(checkpoint.read(file), "the ranks' state")
 
     def _start(self) -> None:
-        self._refuse_options()  # The module and a Tuner add callbacks of their own.
         module = self.lightning_module
         refuse((len(self.optimizers) != 1, "More than one optimiser", "Use parameter groups."))
         per_epoch = math.ceil(self.num_training_batches / self.accumulate_grad_batches)
@@ -215,9 +219,12 @@ class _Fit(_FitLoop):
         trainer.validating = True
         loop.setup_data()
         trainer.training = True
-        for loader in getattr(loop._combined_loader, "flattened", ()):
-            evaluated = getattr(loader, "dataset", loader)
-            require_held_out("val_dataloader", evaluated, trainer.train_dataloader.dataset)
+        _require_held_out(trainer, loop, "val_dataloader")
+
+
+def _require_held_out(trainer: Trainer, loop: Any, name: str) -> None:
+    for loader in getattr(loop._combined_loader, "flattened", ()):
+        trainer._hosted.require_held_out(name, getattr(loader, "dataset", loader))
 
 
 class _Optimization(_AutomaticOptimization):
@@ -258,6 +265,16 @@ class _Optimization(_AutomaticOptimization):
 class _StepCallback(pl.Callback):
     """It comes first, so that other callbacks find the step ended and ε in the metrics."""
 
+    def setup(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        trainer._refuse_options()  # The module may have added callbacks of its own.
+
+    def on_validation_start(self, trainer: Any, *args: Any) -> None:
+        if trainer.state.fn != "fit":
+            _require_held_out(trainer, trainer.validate_loop, "val_dataloader")
+
+    def on_test_start(self, trainer: Any, *args: Any) -> None:
+        _require_held_out(trainer, trainer.test_loop, "test_dataloader")
+
     def on_train_batch_end(self, trainer: Any, *args: Any) -> None:
         if trainer.fit_loop._should_accumulate():
             return
@@ -276,6 +293,7 @@ class _Checkpoints(_CheckpointConnector):
     """A callback would miss the checkpoints that hold only weights."""
 
     trainer: Trainer
+    _loaded_checkpoint: dict[str, Any]
 
     def dump_checkpoint(self, weights_only: bool | None = None) -> Any:
         contents, state = super().dump_checkpoint(weights_only), self.trainer._hosted.state_dict()
@@ -284,9 +302,10 @@ class _Checkpoints(_CheckpointConnector):
     def restore_model(self) -> None:
         if _KEY in self._loaded_checkpoint:
             self.trainer._hosted.load(self._loaded_checkpoint[_KEY], self._ckpt_path)
-        elif self._loaded_checkpoint:
+        elif self._loaded_checkpoint and self.trainer.state.fn == "fit":
+            self._loaded_checkpoint = {}  # Or the next fit would meet it again.
             reason = "It has no privacy state, so the ε behind it is unknown. Load it as a model."
-            refuse((self.trainer.state.fn == "fit", f"The checkpoint {self._ckpt_path}", reason))
+            refuse((True, f"The checkpoint {self._ckpt_path}", reason))
         super().restore_model()
 
 
@@ -298,7 +317,12 @@ def _log(module: pl.LightningModule, name: str, value: Any, *args: Any, **kwargs
     hosted = _hosted_of(module)
     if hosted is not None and hosted.is_in_step:
         hosted.leave_out(name)
-    elif not isinstance(value._computed if isinstance(value, Metric) else value, Withheld):
+    elif isinstance(shown := value._computed if isinstance(value, Metric) else value, Withheld):
+        if module._current_fx_name in ("validation_step", "test_step") and shown is value:
+            raise value.refusal()  # A callback may be waiting for this metric.
+    else:
+        if module.trainer.training and kwargs.get("batch_size") is None:
+            kwargs["batch_size"] = 1  # Lightning would look for it in the batch.
         type(module).log(module, name, value, *args, **kwargs)
 
 

@@ -118,6 +118,13 @@ class Trainer(transformers.Trainer):
         refuse((self.neftune_noise_alpha and is_padded, "neftune_noise_alpha", reason))
         return blanks
 
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """The usual loader. The training records are refused."""
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if not isinstance(dataset, str):  # A name is of a set that train() has checked.
+            require_held_out("eval_dataset", dataset, self.train_dataset)
+        return super().get_eval_dataloader(eval_dataset)
+
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if not self._hosted.is_over:
             super()._run_epoch(*args, **kwargs)

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import wraps
 from typing import Any
 
 from torch import nn
@@ -19,11 +20,11 @@ from eachgrad.privacy import dependencies
 from eachgrad.privacy.data.batches import require_plain_batches
 from eachgrad.privacy.data.people import records_of
 from eachgrad.privacy.data.transfer import can_pin
-from eachgrad.privacy.hosted.loaders import BlankBatches, Cutting
+from eachgrad.privacy.hosted.loaders import BlankBatches, Cutting, require_held_out
 from eachgrad.privacy.hosted.scalar_loss import ScalarLoss
 from eachgrad.privacy.randomness import seeded
 from eachgrad.privacy.report import Report
-from eachgrad.privacy.report.history import History
+from eachgrad.privacy.report.history import History, including
 from eachgrad.privacy.trainer import PrivateTrainer
 
 _FRAMEWORKS_OWN = {
@@ -49,6 +50,8 @@ class HostedRun:
         self._privacy = _checked(privacy)
         self._trainer: PrivateTrainer | None = None
         self._loaded: Mapping[str, Any] | None = None
+        self._reports: list[Report] = []  # Of every state whose weights have been loaded.
+        self._dataset: Any = None
         self.is_over = False  # Whether a resumed run has no step left.
         self._said: set[str] = set()
         self._left_out: dict[str, None] = {}
@@ -105,40 +108,44 @@ class HostedRun:
         holder: object,
     ) -> None:
         """What an earlier start has spent stays spent. See ``ScalarLoss`` for the loss."""
-        loss = ScalarLoss(loss_of, name, model, holder, self._cutting.count)
+        loaded, self._loaded = self._loaded, None  # If it is refused, another start may succeed.
+        loss = ScalarLoss(
+            _leaving_alone(optimizer, loss_of, name), name, model, holder, self._cutting.count
+        )
         with _own_randomness(model):
             trainer = PrivateTrainer(
                 model, optimizer, self._dataset, loss, steps=steps, **self._options
             )
         if self._trainer is not None:
             trainer.load_state_dict(self._trainer.state_dict())
-        if self._loaded is not None:
-            trainer.load_state_dict(self._loaded)
-        self.is_over = self._loaded is not None and not trainer.steps_left
+        if loaded is not None:
+            trainer.load_state_dict(loaded)
+        self.is_over = loaded is not None and not trainer.steps_left
         if self.is_over:
             self._say_once("The checkpoint's run has spent all its steps, so no more are taken.")
-        self._trainer, self._loaded = trainer, None
+        self._trainer = trainer
         self._loss, self._model, self._name = loss, model, name
 
     def load(self, state: Mapping[str, Any], source: object) -> None:
         """The framework has loaded the weights behind this state. ``start`` goes on from it."""
-        Report.from_dict(state, source)
+        self._reports.append(Report.from_dict(state, source))
         self._loaded = state
 
     def state_dict(self) -> Mapping[str, Any] | None:
         """Every rank must ask. None if the weights have had no private training."""
-        return self._loaded if self._trainer is None else self._trainer.state_dict()
+        state = self._loaded if self._trainer is None else self._trainer.state_dict()
+        return state and {**state, "report": self.report().to_dict()}
 
     def report(self) -> Report:
         if self._trainer is not None:
-            return self._trainer.report()
-        if self._loaded is None:
+            return including(self._trainer.report(), self._reports)
+        if not self._reports:
             raise EachgradError("The private run has not begun. Train or resume it first.")
-        return Report.from_dict(self._loaded)
+        return including(self._reports[-1], self._reports[:-1])
 
     @property
     def has_begun(self) -> bool:
-        return self._trainer is not None or self._loaded is not None
+        return self._trainer is not None or bool(self._reports)
 
     def backward(self) -> None:
         assert self._trainer is not None
@@ -189,6 +196,10 @@ class HostedRun:
         private.pop("step", None)
         return private | {"epsilon": self.epsilon()}
 
+    def require_held_out(self, name: str, evaluated: Any) -> None:
+        if self._dataset is not None:
+            require_held_out(name, evaluated, self._dataset)
+
     def leave_out(self, *names: str) -> None:
         """For what the user's code logs in a step."""
         self._left_out |= dict.fromkeys(names)
@@ -197,6 +208,28 @@ class HostedRun:
         if (kind or message) not in self._said:
             self._said.add(kind or message)
             warnings.warn(message, stacklevel=2)
+
+
+def _leaving_alone(
+    optimizer: Optimizer, loss_of: Callable[[Any], Any], name: str
+) -> Callable[[Any], Any]:
+    """The code runs once for each pass, and their number depends on the records drawn."""
+
+    @wraps(loss_of)
+    def checked(batch: Any) -> Any:
+        groups = optimizer.param_groups
+        before = list(map(dict, groups))
+        loss = loss_of(batch)
+        for group, old in zip(groups, before, strict=False):
+            if any(group.get(key) is not value for key, value in old.items()):
+                group.update(old)
+                raise InvalidArgument(
+                    f"{name} changes the optimiser's settings, as a scheduler's step does, but it "
+                    'runs several times for one update. Give the scheduler interval="step".'
+                )
+        return loss
+
+    return checked
 
 
 @contextmanager

@@ -70,8 +70,8 @@ class ScalarLoss:
 
     def __call__(self, batch: Any) -> Tensor:
         records = self._count(batch)
-        modules = _modules_in([self._model, *vars(self._holder).values()])
-        this = _LossPass(self.func, self._name, self._holder, self.kept)
+        values = KeptValues(self._holder, self._model)
+        modules, this = values.modules, _LossPass(self.func, self._name, values, self.kept)
         # A module's call goes through this attribute, if it has one. A hook could not replace it.
         calls = ((x, "_compiled_call_impl", partial(this.call, x)) for x in modules)
         with replaced([*calls, *idle_metrics(modules, lambda: this.folding is None)]):
@@ -137,10 +137,10 @@ class _LossPass:
     """The user's code on one batch."""
 
     def __init__(
-        self, loss_of: Callable[[Any], Any], name: str, holder: object, kept: dict[str, None]
+        self, loss_of: Callable[[Any], Any], name: str, values: KeptValues, kept: dict[str, None]
     ) -> None:
         self._loss_of, self._name, self._kept = loss_of, name, kept
-        self._values = KeptValues(holder)
+        self._values = values
         self._modes = Modes(FunctionMode(self._run_function))
         self.folding: Folding | None = None  # While under vmap.
         self._mapped: Tensor | None = None
@@ -183,7 +183,10 @@ class _LossPass:
                     return next(own)
                 return [_PYTHON_VALUE] * rows if _has_rows(leaf, records * rows) else leaf
 
-            return self.alone(mapped(stand_in, batch, copies=True))
+            loss = self.alone(mapped(stand_in, batch, copies=True))
+            if self.has_skipped:  # It may have caught an error of vmap's.
+                raise RuntimeError("It returns None")
+            return loss
 
         # The code may write to its batch, and must find it whole if it runs again.
         plain = (x if type(x) is Tensor else x.as_subclass(Tensor) for x in tensors)
@@ -289,18 +292,6 @@ class _LossPass:
         for call in filter(None, map(self.folding.source_of, tensors)):
             self.folding.never(call.module, call.key)
             raise _Unfoldable
-
-
-def _modules_in(values: list[Any]) -> list[nn.Module]:
-    """Each pass needs them, and ``modules()`` spends most of its time on their names."""
-    found = [value for value in values if isinstance(value, nn.Module)]
-    seen = set(map(id, found))
-    for module in found:  # It grows.
-        for child in internals.own_children(module).values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
-    return found
 
 
 def _has_rows(leaf: Any, rows: int) -> bool:

@@ -6,7 +6,7 @@ from eachgrad.errors import EachgradError
 from eachgrad.privacy.containers import Opaque
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor"
-_OTHER_OPERATORS = "neg pos abs invert round call getitem eq ne lt le gt ge"
+_OTHER_OPERATORS = "neg pos abs invert round call getitem setitem eq ne lt le gt ge"
 _READS = "bool int float index complex len iter contains hash"
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from eachgrad.errors import InvalidArgument
@@ -9,6 +10,20 @@ from eachgrad.privacy.accounting.ledger import Ledger
 from eachgrad.privacy.report import Report, versions
 
 ReportSource = Report | str | os.PathLike[str]
+
+
+def including(report: Report, others: Iterable[Report]) -> Report:
+    """The report of weights that may also have come from these other runs."""
+    for other in others:
+        own, earlier = Ledger(), Ledger()
+        for runs in (report.runs, other.runs):
+            own.merge(runs)
+        more = {name: run for name, run in own.entries().items() if run != report.runs.get(name)}
+        for runs in (report.previous, other.previous, more):
+            earlier.merge(runs)
+        caveats = report.caveats | other.caveats
+        report = replace(report, previous=earlier.entries(), caveats=caveats)
+    return report
 
 
 class History:

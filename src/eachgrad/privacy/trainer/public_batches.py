@@ -1,13 +1,13 @@
 """Running the model on the public batches that whitening is measured on."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 
 from eachgrad.errors import EachgradError, InvalidArgument
 from eachgrad.gradients.whitening import InputMoments, Whitener
@@ -110,7 +110,10 @@ class PublicBatches:
 
 def shares_records(public: Any, private: Any) -> bool:
     """By identity and by address, so that no record is read. A copy is therefore missed."""
-    (public, chosen), (private, kept) = _root(public), _root(private)
+    return any(_overlap(*one, *other) for one, other in product(_roots(public), _roots(private)))
+
+
+def _overlap(public: Any, chosen: list[int] | None, private: Any, kept: list[int] | None) -> bool:
     if public is private:
         return chosen is None or kept is None or not set(chosen).isdisjoint(kept)
     if chosen is not None:
@@ -125,14 +128,20 @@ def shares_records(public: Any, private: Any) -> bool:
     return any(rows and (kept is None or any(n in rows for n in kept)) for rows in shared)
 
 
-def _root(source: Any) -> tuple[Any, list[int] | None]:
-    """The dataset under any loaders and subsets, and which of its items they take, unless all."""
+def _roots(source: Any, items: list[int] | None = None) -> Iterator[tuple[Any, list[int] | None]]:
+    """The datasets under any wrappers, and which of their items are taken, unless all."""
     if isinstance(source, DataLoader):
-        return _root(source.dataset)
-    if not isinstance(source, Subset):
-        return source, None
-    root, items = _root(source.dataset)
-    return root, [int(n) if items is None else items[n] for n in source.indices]
+        yield from _roots(source.dataset)
+    elif isinstance(source, Subset):
+        taken = source.indices if items is None else [source.indices[n] for n in items]
+        yield from _roots(source.dataset, list(map(int, taken)))
+    elif isinstance(source, ConcatDataset):
+        for part, end in zip(source.datasets, source.cumulative_sizes, strict=True):
+            start = end - len(part)  # type: ignore[arg-type]
+            own = None if items is None else [n - start for n in items if start <= n < end]
+            yield from _roots(part, own)
+    elif items != []:
+        yield source, items
 
 
 def _unbroken(value: Any) -> list[Tensor]:
