@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from eachgrad.errors import InvalidArgument
@@ -42,10 +41,8 @@ class PrivateLog:
 
     def forget(self) -> None:
         self.latest = {}
-        self._sums, self._variance = (
-            torch.zeros(len(LEVELS), dtype=torch.float64, device="cpu"),
-            0.0,
-        )
+        self._sums: Tensor | float = 0.0
+        self._variance = 0.0
 
     def note(self, step: int, bound: float, released: Released | None) -> None:
         self.latest = {"step": step}
@@ -68,10 +65,10 @@ class PrivateLog:
 
     def _held(self, shares: Tensor, deviation: float) -> range:
         """The levels from zero to the furthest that stand out of the noise, if any does."""
-        self._sums = _DECAY * self._sums + shares
+        self._sums = sums = _DECAY * self._sums + shares
         self._variance = _DECAY**2 * self._variance + deviation**2
         sure, likely = (
-            ((self._sums > k * math.sqrt(self._variance)) | (shares > (k + 1) * deviation)).tolist()
+            ((sums > k * math.sqrt(self._variance)) | (shares > (k + 1) * deviation)).tolist()
             for k in (_SURE, _LIKELY)
         )
         if not (found := [n for n, is_sure in enumerate(sure) if is_sure]):
