@@ -25,6 +25,9 @@ _AS_RESHAPE = dict.fromkeys([aten.view.default, aten._unsafe_view.default], aten
 _OPTIONS = {
     "fallback_random": True,  # The same draws as an eager pass.
     "emulate_precision_casts": True,  # A norm and its sum must see the same 16-bit values.
+    # The eager order frees each activation soonest, and these would hold more.
+    "reorder_for_peak_memory": False,
+    "reorder_for_locality": False,
     "layout_optimization": False,  # The tuned kernels take the model's own layout.
 }
 
