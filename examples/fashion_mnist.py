@@ -1,34 +1,21 @@
-"""Private training on Fashion-MNIST, with the tanh CNN and recipe of Tramèr and Boneh (2021)."""
+"""Private training on Fashion-MNIST, by default with the recipe of Tramèr and Boneh (2021)."""
 
 import argparse
 import time
+from dataclasses import fields
 from pathlib import Path
 
 import fashion_data
-import torch
-import torch.nn.functional as F
-from torch import nn
-from torch.utils.data import TensorDataset
+from fashion_models import MODELS
+from fashion_recipe import Recipe, accuracy, datasets_for
 
 import eachgrad as eg
 
 PUBLISHED_NOISE = 2.15
 
 
-def tanh_cnn() -> nn.Sequential:
-    """26,010 parameters."""
-    return nn.Sequential(
-        *(nn.Conv2d(1, 16, 8, stride=2, padding=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)),
-        *(nn.Conv2d(16, 32, 4, stride=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)),
-        *(nn.Flatten(), nn.Linear(512, 32), nn.Tanh(), nn.Linear(32, 10)),
-    )
-
-
-@torch.no_grad()
-def accuracy(model: nn.Module, dataset: TensorDataset) -> float:
-    images, labels = dataset.tensors
-    predicted = torch.cat([model(batch).argmax(1) for batch in images.split(512)])
-    return float((predicted == labels).float().mean())
+def bands(text: str) -> int | str:
+    return text if text == "auto" else int(text)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -37,34 +24,29 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--data", type=Path, default=fashion_data.DEBIAN_FOLDER, help="IDX folder")
     parser.add_argument("--epsilon", type=float, help=f"in place of noise {PUBLISHED_NOISE}")
-    parser.add_argument("--sparsity", type=float, default=0.0, help="the last mask's dropped share")
-    parser.add_argument("--epochs", type=float, default=40, help="passes over the data")
-    parser.add_argument("--batch-size", type=int, default=2048, help="expected records per step")
-    parser.add_argument("--rate", type=float, default=4.0, help="the learning rate")
     parser.add_argument("--seed", type=int, help="repeat a run; ε needs the seed to stay secret")
+    parser.add_argument("--model", choices=MODELS, help="see fashion_models.py")
+    parser.add_argument("--epochs", type=float, help="passes over the data")
+    parser.add_argument("--batch-size", type=int, help="expected records per step")
+    parser.add_argument("--rate", type=float, help="the learning rate")
+    parser.add_argument("--momentum", type=float, help="of SGD")
+    parser.add_argument("--decay", action="store_true", help="lower the rate linearly to zero")
+    parser.add_argument("--sparsity", type=float, help="the last mask's dropped share")
+    parser.add_argument("--clip-quantile", type=float, help="adapt the bound to this quantile")
+    parser.add_argument("--whiten", action="store_true", help="by synthetic images")
+    parser.add_argument("--damping", type=float, help="the more, the milder the whitening")
+    parser.add_argument("--bands", type=bands, help="of correlated noise: a number, or auto")
+    parser.set_defaults(**vars(Recipe()))
     return parser.parse_args()
 
 
 def main() -> None:
     arguments = parse_arguments()
-    train, test = fashion_data.load(arguments.data)
-    if arguments.seed is not None:
-        torch.manual_seed(arguments.seed)  # For the initial weights.
-    model = tanh_cnn().to(memory_format=torch.channels_last)  # Pooling is far faster this way.
-    trainer = eg.PrivateTrainer(
-        model,
-        torch.optim.SGD(model.parameters(), lr=arguments.rate, momentum=0.9),
-        train,
-        lambda batch: F.cross_entropy(model(batch[0]), batch[1], reduction="none"),
-        batch_size=arguments.batch_size,
-        max_norm=0.1,
-        delta=1e-5,
-        epochs=arguments.epochs,
-        epsilon=arguments.epsilon,
-        noise_multiplier=PUBLISHED_NOISE if arguments.epsilon is None else None,
-        sparsity=arguments.sparsity,
-        micro_batch=512,
-        seed=arguments.seed,
+    recipe = Recipe(**{field.name: getattr(arguments, field.name) for field in fields(Recipe)})
+    train, test = datasets_for(recipe.model, arguments.data)
+    noise = PUBLISHED_NOISE if arguments.epsilon is None else None
+    model, trainer = recipe.trainer(
+        train, arguments.seed, epsilon=arguments.epsilon, noise_multiplier=noise
     )
     start, start_cpu = time.perf_counter(), time.process_time()
     trainer.fit()
