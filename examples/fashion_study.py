@@ -46,6 +46,7 @@ def starts(recipe: Recipe, *rates: float) -> dict[float, Recipe]:
 
 TEN = Recipe("small", epochs=10, decay=True)
 TWO = replace(TEN, epochs=2, batch_size=512)
+FINE = Recipe("fine", decay=True, whiten=True, damping=1.0)
 ROWS = {
     "plain": Row("DP-SGD", starts(TEN, 16, 32)),
     "sparse": Row("Sparsified", starts(replace(TEN, sparsity=0.3), 8, 32), ("rate", "sparsity")),
@@ -64,6 +65,7 @@ ROWS = {
     "banded": Row(
         "Banded noise", starts(replace(TWO, bands="auto"), 4, 8), ("rate", "batch_size"), 0.75
     ),
+    "cnn": Row("Fine CNN, whitened", {1: replace(FINE, epochs=20, rate=8)}, tuned=(), seeds=(1,)),
     "scattering": Row("Linear, on scattering", {3: Recipe("scattering", 40, 8192, 16, decay=True)}),
 }
 
