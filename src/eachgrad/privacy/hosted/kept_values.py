@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from numbers import Number
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -86,7 +87,8 @@ class KeptValues:
         before = self._entries(table)
         self._tables.append((path, table, before, False))
         for key, item in before.items():
-            self._note(f"{path}.{key}", item, depth - 1)
+            if not isinstance(item, _PLAIN):
+                self._note(f"{path}.{key}", item, depth - 1)
 
     def _entries(self, table: dict[Any, Any]) -> dict[Any, Any]:
         if table is not self._own:
@@ -96,7 +98,8 @@ class KeptValues:
     def _note_module(self, module: nn.Module) -> None:
         table, path, totals = vars(module), type(module).__name__, {}
         for key in table.keys() - internals.MODULE_ATTRIBUTES:
-            self._note(f"{path}.{key}", item := table[key], _DEEPEST - 1)
+            if not isinstance(item := table[key], _PLAIN):
+                self._note(f"{path}.{key}", item, _DEEPEST - 1)
             if type(item) is float or id(item) in self._contents:
                 totals[key] = item
         if totals:
@@ -114,6 +117,9 @@ class KeptValues:
 
     def _from_tables(self) -> Iterator[str]:
         for path, table, before, is_a_modules in self._tables:
+            is_same = len(table) == len(before) and all(map(is_, table.values(), before.values()))
+            if is_same and self._contents.keys().isdisjoint(map(id, before.values())):
+                continue
             for key in [*before] if is_a_modules else before | self._entries(table):
                 old, new = before.get(key, _ABSENT), table.get(key, _ABSENT)
                 is_cache = is_a_modules and not isinstance(old, float)
