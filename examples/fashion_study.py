@@ -65,7 +65,12 @@ ROWS = {
     "banded": Row(
         "Banded noise", starts(replace(TWO, bands="auto"), 4, 8), ("rate", "batch_size"), 0.75
     ),
-    "cnn": Row("Fine CNN, whitened", {1: replace(FINE, epochs=20, rate=8)}, tuned=(), seeds=(1,)),
+    "cnn": Row(
+        "Fine CNN, whitened",
+        {1: replace(FINE, epochs=20, rate=8), 3: replace(FINE, epochs=30, rate=16)},
+        tuned=(),
+        seeds=(1,),
+    ),
     "scattering": Row("Linear, on scattering", {3: Recipe("scattering", 40, 8192, 16, decay=True)}),
 }
 

@@ -45,7 +45,7 @@ def test_settings_are_chosen_on_validation_and_no_run_is_repeated(study, tmp_pat
     assert {(r.rate, r.sparsity) for r, _, scale in runs if scale == 1} == {(1, 0.7)}
 
 
-@pytest.mark.parametrize("name", ["adaptive", "banded", "whitened", "scattering"])
+@pytest.mark.parametrize("name", ["adaptive", "banded", "cnn", "scattering"])
 def test_a_row_learns(study, name, tmp_path, monkeypatch):
     write_fashion_files(tmp_path)
     monkeypatch.setattr("fashion_recipe.SYNTHETIC_IMAGES", 64)
