@@ -173,9 +173,7 @@ class TracedPass:
     def _end(self, *facts: Hashable) -> None:
         recording, call = self._recording, OperatorCall(END, (*facts, tuned_enabled()))
         if recording.reason is None:
-            recording.lines.append(
-                recording.advance(call) or RecordedCall(call, recording.slots.count)
-            )
+            recording.match(call)
             self._forward_lines, self._forward_slots = len(recording.lines), recording.slots.count
 
     def _run_if_known(self) -> list[Tensor] | None:
@@ -200,10 +198,8 @@ class TracedPass:
         """The user may keep the losses, to look at them."""
         with unseen():
             memory = self._recording.slots.memory(losses)
-            if memory and (memory.outline[:2], 0) == (
-                (losses.shape, (1,)),
-                losses.storage_offset(),
-            ):
+            is_whole = memory and memory.outline[:2] == (losses.shape, (1,))
+            if memory and is_whole and not losses.storage_offset():
                 filled = on(losses.untyped_storage(), memory.outline).copy_(values)
                 self._recording.values[memory.root] = filled
 

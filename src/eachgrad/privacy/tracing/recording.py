@@ -182,11 +182,15 @@ class Recording:
         call = OperatorCall(
             AT_ONCE, (func, self._frozen(args, name)), self._frozen(kwargs.items(), name)
         )
-        self.lines.append(self.advance(call) or RecordedCall(call, self.slots.count))
+        self.match(call)
 
     def has_foreign_memory_changed(self) -> bool:
         with unseen():
             return not all(torch.equal(*pair) for pair in self._foreign)
+
+    def match(self, call: OperatorCall) -> None:
+        """Add a line that computes nothing, but that a known pass must have too."""
+        self.lines.append(self.advance(call) or RecordedCall(call, self.slots.count))
 
     def advance(self, call: OperatorCall) -> RecordedCall | None:
         """The known line with this call. If there is none, what was put off is run."""
@@ -204,7 +208,7 @@ class Recording:
         if self.is_backward or self.slots.is_computed(tensor):
             raise Untraceable("a tensor comes from outside the operators that were seen")
         call = OperatorCall(INPUT, (TensorOutline.of(tensor), isinstance(tensor, nn.Parameter)))
-        self.lines.append(self.advance(call) or RecordedCall(call, self.slots.count))
+        self.match(call)
         slot = self.slots.add(tensor, False)
         self.values[slot] = tensor
         base = internals.root(tensor)
