@@ -106,10 +106,10 @@ class Kernel:
 
         # It calls the body by address: linking the two would optimise the body a second time.
         def entry(block: Any) -> None:
-            part = _claim_part(block)
+            part = claim(block)
             while part < block[_PARTS]:
                 _call_body(name, part, block)
-                part = _claim_part(block)
+                part = claim(block)
 
         body.__qualname__, entry.__qualname__ = name, f"{name}_entry"
         with event.install_listener("numba:compile", _Announcer(function.__name__)):
@@ -174,7 +174,9 @@ def _source_files(values: Iterable[Any], found: set[str]) -> set[str]:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _claim_part(typing: Any, block: Any) -> Any:
+def claim(typing: Any, block: Any) -> Any:
+    """The next number of an int64 counter that threads share, so that a slowed one does less."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         return builder.atomic_rmw("add", values[0], INT64(1), "monotonic")
 

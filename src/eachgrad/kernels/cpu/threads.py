@@ -68,6 +68,11 @@ def parts_for(items: int) -> int:
     return max(1, min(items, torch.get_num_threads()))
 
 
+def new_counter() -> Tensor:
+    """For a kernel's parts to `claim` work from."""
+    return torch.zeros(1, dtype=torch.int64, device="cpu")
+
+
 def scratch(values: int) -> Tensor:
     """Return float32 working memory, good until this thread asks again.
 

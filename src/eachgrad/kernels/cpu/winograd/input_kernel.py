@@ -7,8 +7,10 @@ so there "outputs" are the channels that are read, and "inputs" those that are w
 
 from typing import Any
 
+import numpy as np
+
 from eachgrad.kernels.cpu import vectors as v
-from eachgrad.kernels.cpu.compiling import Kernel, routine, share
+from eachgrad.kernels.cpu.compiling import Kernel, claim, routine, share
 from eachgrad.kernels.cpu.emitting import Register, loop, unrolled
 from eachgrad.kernels.cpu.products import accumulate, rows_in_registers
 from eachgrad.kernels.cpu.winograd.layout import LINE, PANEL, POINTS, TILE, Image, InputWork, Tiling
@@ -149,6 +151,7 @@ def input_gradients(
     weight: Any,
     result: Any,
     scratch: Any,
+    counter: Any,
     g_image: Image,
     image: Image,
     tiling: Tiling,
@@ -171,10 +174,11 @@ def input_gradients(
     transformed = v.shifted(products, POINTS * work.tiles_stride)
     own_run = v.shifted(transformed, work.depth * work.output_vectors * tiling.vector_stride)
     pieces = work.samples * tiling.depth * tiling.down * tiling.across
-    first, last = share(pieces, part // work.slices, work.groups)
-    first_panel, last_panel = share(work.input_panels, part % work.slices, work.slices)
-    for start in range(first, last, tiling.chunk):
-        stop, tiles = min(start + tiling.chunk, last), 0
+    item = part
+    while item < work.groups * work.slices:
+        start, stop = share(pieces, item // work.slices, work.groups)
+        first_panel, last_panel = share(work.input_panels, item % work.slices, work.slices)
+        tiles = np.int64(0)
         for piece in range(start, stop):
             place, target = locate(tiling, piece), v.shifted(transformed, tiles * lanes)
             for tap in range(work.depth):
@@ -195,3 +199,4 @@ def input_gradients(
                     pitch = _restore_piece(v.shifted(source, i), work.tiles_stride, place, stage)
                     unstage(stage, pitch, result, image, place, panel * PANEL + i)
                 source = v.shifted(source, place[4] * place[5] * PANEL)
+        item = parts + claim(counter)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from eachgrad.kernels.cpu.threads import parts_for, scratch
+from eachgrad.kernels.cpu.threads import new_counter, parts_for, scratch
 from eachgrad.kernels.cpu.winograd import layout
 from eachgrad.kernels.cpu.winograd.layout import (
     BLOCK,
@@ -135,8 +135,9 @@ def _correlate(
     image = addressed(result)[1]
     one_chunk = len(g) * tile_count(result.shape) <= _MANY_TILES
     tiling = tiled(image, len(g), _MANY_TILES if one_chunk else _chunk_tiles(depth * outputs))
-    groups = 1 if one_chunk else parts_for(len(g) * tiling.pieces)
-    slices = min(panels, torch.get_num_threads() // groups)
+    pieces, threads = len(g) * tiling.pieces, torch.get_num_threads()
+    groups = 1 if one_chunk else min(pieces, rounded_up(ceil_div(pieces, tiling.chunk), threads))
+    slices = min(panels, max(1, threads // groups))
     run = _RUN // lanes if one_chunk else depth * vectors
     panel_size = POINTS * (run * lanes * PANEL + LINE)
     shared, own = (0, panel_size) if one_chunk else (panel_size, 0)
@@ -144,11 +145,12 @@ def _correlate(
     own += tiling.stage_size + POINTS * tiles_stride + depth * vectors * tiling.vector_stride
     sizes = (len(g), outputs, inputs, depth, vectors, panels)
     work = InputWork(*sizes, groups, slices, run, shared, tiles_stride, own, int(is_forward))
-    memory = scratch(panels * shared + groups * slices * own)
-    arguments = (g, weight.contiguous(), result, memory, g_image, image, tiling, work)
+    parts = parts_for(groups * slices)
+    memory = scratch(panels * shared + parts * own), new_counter()
+    arguments = (g, weight.contiguous(), result, *memory, g_image, image, tiling, work)
     if shared:
         input_gradients(parts_for(panels), *arguments, True)
-    input_gradients(groups * slices, *arguments, False)
+    input_gradients(parts, *arguments, False)
 
 
 def _chunk_tiles(channels: int) -> int:
@@ -195,7 +197,7 @@ def _run(
     scales = x.new_ones(samples) if scales is None else scales.to(x).expand(samples).contiguous()
     keep = x.new_empty(0, dtype=torch.bool) if keep is None else keep
     report = np.zeros((groups, slices, 3))
-    memory = (result, torch.from_numpy(report), scratch(parts * own))
+    memory = (result, torch.from_numpy(report), scratch(parts * own), new_counter())
     weight_gradients(parts, x, g, scales, keep, *memory, x_image, g_image, tiling, work)
     norms, masked_norms, energies = report.sum(1).T.copy()
     trusted = np.isfinite(energies) & (energies / _MOST_ENERGY <= norms)

@@ -7,15 +7,16 @@ written out as zeros. Each row has room for a vector's worth of columns beyond i
 from typing import Any
 
 from eachgrad.kernels.cpu import vectors as v
-from eachgrad.kernels.cpu.compiling import routine
+from eachgrad.kernels.cpu.compiling import helper, routine
 from eachgrad.kernels.cpu.emitting import unrolled
 from eachgrad.kernels.cpu.products import interleave
 from eachgrad.kernels.cpu.winograd.layout import TILE, Image, Tiling
 from eachgrad.kernels.cpu.winograd.transforms import from_inputs, from_outputs, transform_square
 
-PiecePlace = tuple[
-    int, int, int, int, int, int
-]  # sample, plane, top, left, rows and columns of tiles
+_SMALL_PLANE = 256  # values
+
+# A piece's sample, plane, top and left, and its rows and columns of tiles.
+PiecePlace = tuple[int, int, int, int, int, int]
 
 
 @routine
@@ -26,6 +27,14 @@ def locate(tiling: Tiling, piece: int) -> PiecePlace:
     rows = min(tiling.piece_rows, tiling.rows - row)
     columns = min(tiling.piece_columns, tiling.columns - column)
     return plane // tiling.depth, plane % tiling.depth, TILE * row, TILE * column, rows, columns
+
+
+@helper
+def _prefetch_next_channels(pixel: Any, stride: int) -> None:
+    """Small planes end before the hardware guesses the next. Large ones would evict each other."""
+    if stride <= _SMALL_PLANE:
+        for channel in range(v.lanes(pixel)):
+            v.prefetch(pixel, (v.lanes(pixel) + channel) * stride)
 
 
 @routine
@@ -54,6 +63,7 @@ def _stage(
             else:
                 for column in range(first, last, lanes):
                     a, b = v.shifted(source, column), v.shifted(target, column * lanes)
+                    _prefetch_next_channels(a, image.channel_stride)
                     if channels >= lanes and column + lanes <= image.width:
                         interleave(a, image.channel_stride, b, lanes, None, None)
                     else:
@@ -175,6 +185,7 @@ def unstage(
         else:
             for column in range(0, width, lanes):
                 a, b = v.shifted(source, column * lanes), v.shifted(target, column)
+                _prefetch_next_channels(b, image.channel_stride)
                 if channels >= lanes and column + lanes <= width:
                     _separate(a, b, image.channel_stride, None, None)
                 else:

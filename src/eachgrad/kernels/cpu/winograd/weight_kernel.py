@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from eachgrad.kernels.cpu import vectors as v
-from eachgrad.kernels.cpu.compiling import Kernel, routine, share
+from eachgrad.kernels.cpu.compiling import Kernel, claim, routine, share
 from eachgrad.kernels.cpu.emitting import Register, loop, unrolled
 from eachgrad.kernels.cpu.products import accumulate, rows_in_registers
 from eachgrad.kernels.cpu.winograd.layout import (
@@ -106,6 +106,7 @@ def weight_gradients(
     result: Any,
     report: Any,
     scratch: Any,
+    counter: Any,
     x_image: Image,
     g_image: Image,
     tiling: Tiling,
@@ -129,8 +130,8 @@ def weight_gradients(
     x_energies, g_energies = v.stack(PIECE_TILES, x), v.stack(PIECE_TILES, x)
     v.clear(zeros, 0, BLOCK // lanes)
     pieces = tiling.depth * tiling.down * tiling.across
-    first_item, last_item = share(work.groups * work.slices, part, parts)
-    for item in range(first_item, last_item):
+    item = part
+    while item < work.groups * work.slices:
         group = item // work.slices
         first, last = share(work.samples * pieces, group, work.groups)
         first_panel, last_panel = share(work.output_panels, item % work.slices, work.slices)
@@ -169,6 +170,8 @@ def weight_gradients(
                         report[3 * item] += _squared_norm(block, None)
                         masked = _consume(block, panel, column, group, part, keep, result, work)
                         report[3 * item + 1] += masked
+        # A part's squares must be added up in the same order in every run.
+        item = parts + (item if work.mode == SQUARES else claim(counter))
 
 
 @routine
