@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from eachgrad.kernels import convolution, cuda, dense, gram, routes
+from eachgrad.kernels.cpu import matmul as host
 from eachgrad.kernels.devices import as_factors, chunk_values, is_cuda, written_dtype
 from eachgrad.kernels.geometry import Geometry
 from eachgrad.kernels.operators import operator, wide_empty
 from eachgrad.kernels.routes import Route
 from eachgrad.kernels.stock import outer as stock
-from eachgrad.kernels.stock.products import wide_product
+from eachgrad.kernels.stock.products import wide_product, without_weightless
 
 _GRAM_VALUES = 1 << 22  # In one chunk's Gram matrices, on the host.
 
@@ -77,7 +78,17 @@ def weighted_sum(left: Tensor, right: Tensor, weights: Tensor | None) -> Tensor:
         from eachgrad.kernels.cuda import convolution as tuned
 
         return tuned.outer_sum(left, right, weights)
+    if _suits_the_host(left, right, weights):
+        left, right = (left, right) if weights is None else without_weightless(weights, left, right)
+        scales = None if weights is None else weights.repeat_interleave(left.shape[1])
+        return host.product(left.flatten(0, 1).T, right.flatten(0, 1), None, scales)
     return stock.weighted_sum(left, right, weights)
+
+
+def _suits_the_host(left: Tensor, right: Tensor, weights: Tensor | None) -> bool:
+    given = [left, right] if weights is None else [left, right, weights]
+    sizes = left.shape[-1], len(left) * left.shape[-2], right.shape[-1]
+    return left.dim() == 3 and host.suits(sizes, *given)
 
 
 def describe(left: Tensor, right: Tensor) -> str:

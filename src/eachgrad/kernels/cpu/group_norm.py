@@ -61,7 +61,7 @@ def forward(
     if not is_readable(x.dtype):
         out, statistics = forward(x.float(), weight, bias, groups, eps, activation)
         return out.to(x.dtype), statistics
-    out = pages.empty_like(x)
+    out = pages.advised(torch.empty_like(x))
     statistics = x.new_empty(x.shape[0], groups, 2, dtype=torch.float64)
     _run(
         False, groups, activation, (x, x, out), (weight, bias), statistics, weight, bias, float(eps)
@@ -81,7 +81,7 @@ def backward(
     if not is_readable(x.dtype):
         wide, *rest = backward(grad.float(), x.float(), weight, bias, statistics, activation)
         return wide.to(x.dtype), rest[0], rest[1]
-    x_grad = pages.empty_like(x)
+    x_grad = pages.advised(torch.empty_like(x))
     if grad.stride() != x.stride():
         grad = x_grad.copy_(grad)
     given = (x, grad, x_grad), (weight, bias), statistics.contiguous()

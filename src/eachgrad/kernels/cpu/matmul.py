@@ -1,0 +1,85 @@
+"""Planning and launching the matrix product, for processors on which torch's own is slow."""
+
+import math
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from eachgrad.kernels import cpu
+from eachgrad.kernels.cpu import pages
+from eachgrad.kernels.cpu.threads import scratch
+from eachgrad.kernels.switch import vector_lanes
+
+ROWS = 6  # of a tile of results, which is held in registers
+STRIP = 48  # rows of the first factor packed at once: whole tiles, and whole vectors
+DEPTH, COLUMNS = 256, 256  # of a packed block of the second factor, for the second-level cache
+SCRATCH = DEPTH * (COLUMNS + STRIP)  # values for each part
+_LEAST_SIDE, _LEAST_WORK = 32, 1 << 23  # Below these, packing and calling cost more than is saved.
+_PACKING = 32  # rows whose multiplications take as long as packing the second factor
+
+
+class Product(NamedTuple):
+    """[rows, depth] times [depth, columns]. One stride of each factor is 1."""
+
+    rows: int
+    depth: int
+    columns: int
+    first_row_stride: int
+    first_depth_stride: int
+    second_depth_stride: int
+    second_column_stride: int
+    column_parts: int
+    is_scaled: int
+
+
+def tile_vectors(lanes: int) -> int:
+    """Across a tile. AVX-512 has 32 registers for its sums and operands, and AVX2 has 16."""
+    return 4 if lanes == 16 else 2
+
+
+@cache
+def is_faster() -> bool:
+    """MKL keeps its best kernels for Intel's processors. Only AMD's have SSE4a."""
+    if not torch.backends.mkl.is_available() or vector_lanes() < 8:
+        return False
+    from llvmlite import binding
+
+    return bool(binding.get_host_cpu_features().get("sse4a"))
+
+
+def suits(sizes: Sequence[int], *tensors: Tensor) -> bool:
+    """The sizes are the product's rows, depth and columns."""
+    pays = min(sizes) >= _LEAST_SIDE and math.prod(sizes) >= _LEAST_WORK
+    return pays and cpu.suits(*tensors) and is_faster()
+
+
+def product(first: Tensor, second: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
+    """first @ diag(scales) @ second + bias. Scales need a second factor with adjacent columns."""
+    from eachgrad.kernels.cpu.matmul_kernel import multiply
+
+    (rows, depth), columns = first.shape, second.shape[1]
+    first = first if 1 in first.stride() else first.contiguous()
+    is_read = second.stride(1) == 1 or (second.stride(0) == 1 and scales is None)
+    second = second if is_read else second.contiguous()
+    bias = first.new_zeros(columns) if bias is None else bias.contiguous()
+    result, parts = pages.advised(first.new_empty(rows, columns)), torch.get_num_threads()
+    across = _column_parts(rows, columns, parts, vector_lanes())
+    strides = *first.stride(), *second.stride()
+    sizes = Product(rows, depth, columns, *strides, across, int(scales is not None))
+    scales = bias if scales is None else scales.contiguous()
+    multiply(parts, first, second, bias, scales, result, scratch(parts * SCRATCH), sizes)
+    return result
+
+
+@lru_cache(maxsize=1024)
+def _column_parts(rows: int, columns: int, parts: int, lanes: int) -> int:
+    """Parts that share columns each pack them, and those that share rows each read them."""
+    panels = -(-columns // (tile_vectors(lanes) * lanes))
+
+    def cost(across: int) -> float:
+        return -(-panels // across) * (rows * across / parts + _PACKING)
+
+    return min((across for across in range(1, parts + 1) if parts % across == 0), key=cost)
