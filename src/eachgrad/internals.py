@@ -5,8 +5,10 @@ FSDP2's state (``parallel/fsdp/units.py``) and the flags for TF32 (``kernels/ful
 What only one feature needs is looked up when it is called, so that its loss breaks no other.
 """
 
+import ctypes
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -107,16 +109,43 @@ def wrapper_tensor(kind: type[_Subclass], shape: Any, **options: Any) -> _Subcla
     return Tensor._make_wrapper_subclass(kind, shape, **options)
 
 
-CAN_LOCK_STORAGES = hasattr(_C, "_clear_storage_data_ptr_access_error_msg")  # CUDA builds.
+# Older releases have no way to clear the flag, and an explicit instantiation may name it.
+_LOCKS_SOURCE = """
+#include <c10/core/StorageImpl.h>
+using Flag = bool c10::StorageImpl::*;
+Flag lock_flag();
+template <Flag flag> struct Reach { friend Flag lock_flag() { return flag; } };
+template struct Reach<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+extern "C" C10_EXPORT void lock(c10::StorageImpl* storage, const char* message) {
+  storage->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+}
+extern "C" C10_EXPORT void unlock(c10::StorageImpl* storage) { storage->*lock_flag() = false; }
+"""
+
+
+@cache
+def storage_locks() -> tuple[Callable[[int, str], None], Callable[[int], None]]:
+    """Only recent CUDA builds of torch offer these to Python. For the others they are compiled."""
+    if hasattr(_C, "_clear_storage_data_ptr_access_error_msg"):
+        return (
+            _C._set_storage_data_ptr_access_error_msg,
+            _C._clear_storage_data_ptr_access_error_msg,
+        )
+    from torch._inductor.codecache import CppCodeCache
+
+    library = CppCodeCache.load(_LOCKS_SOURCE)
+    locks = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)(("lock", library))
+    unlocks = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("unlock", library))
+    return lambda storage, message: locks(storage, message.encode()), unlocks
 
 
 def lock(storage: torch.UntypedStorage, message: str) -> None:
     """Reading its address raises this, until ``unlock``."""
-    _C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+    storage_locks()[0](storage._cdata, message)
 
 
 def unlock(storage: torch.UntypedStorage) -> None:
-    _C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+    storage_locks()[1](storage._cdata)
 
 
 # Modes and transforms.

@@ -13,7 +13,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import eachgrad as eg
-from eachgrad import internals
 from eachgrad.privacy.checks.policy import Policy
 from eachgrad.privacy.tracing import programs
 from tests.privacy.compiling import drop_in, gradients, small, tracer_of, twins
@@ -341,7 +340,6 @@ def test_a_fused_lstm_stays_eager(said):
     assert "recurrent" in said()[0] or not torch.backends.mkldnn.is_available()
 
 
-@pytest.mark.skipif(not internals.CAN_LOCK_STORAGES, reason="only torch's CUDA builds can")
 def test_a_read_by_another_thread_raises_and_spends_nothing():
     case = small_case()
 

@@ -86,16 +86,14 @@ def hollow(outline: TensorOutline) -> Tensor:
 
 def _empty(storage: Any) -> None:
     storage.resize_(0)
-    if internals.CAN_LOCK_STORAGES:
-        internals.lock(storage, _READ_UNSEEN)
+    internals.lock(storage, _READ_UNSEEN)
 
 
 def _restore(storage: Any) -> bool:
     """Give a storage its memory if it is hollow, and say whether it was."""
     if storage.nbytes() or not hasattr(storage, "promised_bytes"):
         return False
-    if internals.CAN_LOCK_STORAGES:
-        internals.unlock(storage)
+    internals.unlock(storage)
     storage.resize_(storage.promised_bytes)
     return True
 
