@@ -130,7 +130,8 @@ class Run:
         self, step: Step, request: Request, collated: Collated, program: LossProgram
     ) -> None:
         """Run the program on one of a request's micro-batches, and add its clipped gradients."""
-        prepared, traced = self._prepared(collated, program), begin(self.tracer, self.trail)
+        prepared = self._prepared(collated, program)
+        traced = begin(self.tracer, self.trail, collated.notes.batch.rows)
         self.add(step, _indices(request, collated), *prepared, program, traced)
 
     def add(

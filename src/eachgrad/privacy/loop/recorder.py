@@ -127,7 +127,8 @@ class Recorder:
             issued.was_trained_on |= trains and model.training
             issued.was_evaluated = True
             pads = not issued.piece.indices and self._needs_a_row(args, kwargs)
-            traced = begin(self._tracer, watch) if trains and issued.piece.indices else None
+            if trains and issued.piece.indices:
+                traced = begin(self._tracer, watch, followed.batch.rows)
             stack.enter_context(followed.following(AT_ONCE if traced is None else traced.runner))
             if traced is not None:
                 stack.callback(traced.end_call)

@@ -44,7 +44,7 @@ class TensorOutline(NamedTuple):
 
 
 INPUT = "input"  # In place of an operator: a tensor comes in. The argument is its outline.
-AT_ONCE = "at once"  # A call that is not recorded, but that a checkpoint will repeat.
+UNRECORDED = "unrecorded"  # A call that ran at once, but that a checkpoint will repeat.
 END = "end"  # A stretch of calls ends. The arguments say all else that its results depend on.
 
 
@@ -91,7 +91,7 @@ class RecordedCall(NamedTuple):
     sequence: type | None = None  # Of the results, unless there is just one.
     is_view: bool = False
     has_effect: bool = False  # It writes, or moves a generator on.
-    is_tunable: bool = False
+    faster: OperatorCall | None = None  # What the compiler is given in place of the call.
     place: Place | None = None  # Only for a call with a float, which may differ another time.
 
     def new_slots(self) -> Iterator[tuple[int, int]]:

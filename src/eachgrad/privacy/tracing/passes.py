@@ -1,6 +1,6 @@
 """One traced pass.
 
-The user's Python runs in every pass, and is followed as ever. The first pass of each shape runs
+The user's Python runs in every pass, and is followed as ever. A pass that is not known runs
 eagerly, and is recorded. New code must give that pass's result before later ones are left to it.
 """
 
@@ -22,6 +22,7 @@ from eachgrad.privacy.flow.runner import AT_ONCE, Runner
 from eachgrad.privacy.flow.trail import READS_MEMORY, Trail
 from eachgrad.privacy.tracing import agreement, limits
 from eachgrad.privacy.tracing.calls import END, OperatorCall, RecordedCall
+from eachgrad.privacy.tracing.known import KnownPass
 from eachgrad.privacy.tracing.programs import CompiledProgram, CompiledPrograms, Stretch
 from eachgrad.privacy.tracing.recording import Recording, Untraceable, as_recorded, unseen
 from eachgrad.privacy.tracing.runner import TracingRunner
@@ -42,12 +43,12 @@ class TracedPass:
     A loop that needs the model's outputs before it has a loss calls ``give_outputs`` in between.
     """
 
-    def __init__(self, tracer: Tracer, trail: Trail) -> None:
+    def __init__(self, tracer: Tracer, trail: Trail, rows: int) -> None:
         def is_by_image(tensor: Tensor) -> bool:
             reading = trail.read(tensor)
             return reading is None or reading.marks.size == len(reading.marks)
 
-        self._recording = Recording(tracer.known, is_by_image)
+        self._recording = Recording(tracer.known, rows, is_by_image)
         self.runner = TracingRunner(self._recording)
         self._tracer, self._trail, self._draws = tracer, trail, self.runner.draws
         self._programs: list[CompiledProgram | None] = []  # One for each stretch that has ended.
@@ -210,8 +211,12 @@ class TracedPass:
                 self.runner.before_read(name, args[:1])
             return func(*args, **kwargs)
 
+        def run_operator(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            self._tracer.heap.hold()  # Compiled code will need about as much as this pass.
+            return self.runner.run(func, args, kwargs)
+
         self._recording.is_backward = True
-        operators = OperatorMode(self.runner.run, is_tracing=True)
+        operators = OperatorMode(run_operator, is_tracing=True)
         with Modes(operators, FunctionMode(run_function)).switched(True):
             yield
 
@@ -222,8 +227,9 @@ class TracedPass:
         replays = results[0].is_cuda and not self._programs
         last = self._proved(tracer.programs, wanted, results, agreement.sums_agree, replays)
         if last is not None and None not in self._programs:
-            programs = [*filter(None, self._programs), last]
-            tracer.learn(recording.lines[: self._forward_lines], programs)
+            lines = tuple(recording.lines[: self._forward_lines])
+            recorded = KnownPass(lines, (*filter(None, self._programs), last))
+            tracer.known.learn(recorded, recording.rows)
 
     def _proved(
         self,
@@ -242,6 +248,7 @@ class TracedPass:
                 if programs.misses >= _MOST_MISSES:
                     self._tracer.note(programs.why_not())
                 return None
+            internals.storage_locks()  # Hollow tensors need them, and they may need a compiler.
             if not program.variant.is_due_a_comparison(stretch.numbers):
                 return program
             for _ in range(_FIRST_REPLAY if replays else 1):
@@ -257,9 +264,9 @@ class TracedPass:
         return None
 
 
-def begin(tracer: Tracer, trail: Trail) -> TracedPass | None:
+def begin(tracer: Tracer, trail: Trail, rows: int) -> TracedPass | None:
     """None if the pass is to run eagerly."""
-    return TracedPass(tracer, trail) if tracer.is_on() else None
+    return TracedPass(tracer, trail, rows) if tracer.is_on() else None
 
 
 @contextmanager

@@ -11,15 +11,15 @@ from torch import Tensor, fx, nn
 
 from eachgrad import internals
 from eachgrad.kernels.devices import is_host
-from eachgrad.privacy.tracing import calls, tuning
-from eachgrad.privacy.tracing.calls import OperatorCall, RecordedCall, TensorOutline
+from eachgrad.privacy.tracing import calls
+from eachgrad.privacy.tracing.calls import OperatorCall, RecordedCall
 
 aten = torch.ops.aten
 
 _LOG = logging.getLogger("eachgrad")
-_TUNED = "tuned"  # In place of an operator.
 _MOST_FAMILIES = 32  # That wait to be seen again.
 _MOST_SEEN = 64
+_FIRST_SHAPES = 4
 # A compiler may lay a tensor out in another order, in which the same view takes a copy.
 _AS_RESHAPE = dict.fromkeys([aten.view.default, aten._unsafe_view.default], aten.reshape.default)
 _OPTIONS = {
@@ -57,7 +57,7 @@ class Stretch:
         self.lines, self.inputs = calls.needed(lines, wanted)
         self.wanted, self.numbers = wanted, list[int]()
         self.shapes = [tuple(map(self._size, outlines[slot].shape)) for slot in self.inputs]
-        self.calls = [_tuned(line, outlines).with_values(self._size) for line in self.lines]
+        self.calls = [(line.faster or line.call).with_values(self._size) for line in self.lines]
         kinds = [outlines[slot][2:] for slot in self.inputs]
         self.form: Hashable = tuple(self.calls), tuple(self.shapes), tuple(kinds), tuple(wanted)
         self.device = next((d for _, d in kinds if not is_host(d)), torch.device("cpu"))
@@ -67,15 +67,6 @@ class Stretch:
             return value
         self.numbers.append(value)
         return Size(len(self.numbers) - 1)
-
-
-def _tuned(line: RecordedCall, outlines: dict[int, TensorOutline]) -> OperatorCall:
-    if not line.is_tunable:
-        return line.call
-    weight: Any = line.call.args[1]
-    return OperatorCall(
-        _TUNED, (*line.call.args[:3], *tuning.settings(line, outlines[weight.number].shape))
-    )
 
 
 class Variant:
@@ -110,21 +101,21 @@ class Variant:
             and all((numbers[place] < 0) == sign for place, sign in self._signs.items())
         )
 
+    @property
+    def is_proven(self) -> bool:
+        """Whether it has been compared at enough shapes to serve some that were never recorded."""
+        return self._shapes >= _FIRST_SHAPES
+
     def is_due_a_comparison(self, numbers: list[int]) -> bool:
-        """At its shapes 1, 2, 3, 4, 8 and so on, and at sizes for which torch compiles anew."""
+        """At its first shapes, then at the 8th, 16th and so on, and where torch compiles anew."""
         self._shapes += 1
         is_special = any(abs(numbers[place]) < 2 for place in self._leaders)
-        return is_special or self._shapes == 3 or self._shapes.bit_count() == 1
+        return is_special or self._shapes <= _FIRST_SHAPES or self._shapes.bit_count() == 1
 
-    def sizes(self, numbers: list[int]) -> list[Tensor]:
-        """The last inputs of the code, for a stretch that it serves."""
-        shapes = [(abs(numbers[place]), 0) for place in self._others]
-        sizes = [torch.empty(shape, device=self._device) for shape in shapes]
+    def run(self, inputs: list[Tensor], numbers: Sequence[int]) -> list[Tensor]:
+        sizes = [torch.empty(abs(numbers[n]), 0, device=self._device) for n in self._others]
         for size in sizes:
             internals.maybe_dynamic(size, 0)
-        return sizes
-
-    def run(self, inputs: list[Tensor], sizes: list[Tensor]) -> list[Tensor]:
         inputs = [x if type(x) is nn.Parameter else x.detach() for x in inputs]
         for number, dim, _ in self._dims:
             internals.maybe_dynamic(inputs[number], dim)
@@ -157,10 +148,7 @@ class Variant:
         for line, call in zip(stretch.lines, stretch.calls, strict=True):
             args, kwargs = call.with_values(sized).arguments(values)
             args = tuple(list(x) if type(x) is tuple else x for x in args)
-            if call.func == _TUNED:
-                result = tuning.add_to(graph, args)
-            else:
-                result = graph.call_function(_AS_RESHAPE.get(call.func, call.func), args, kwargs)
+            result = graph.call_function(_AS_RESHAPE.get(call.func, call.func), args, kwargs)
             for slot, place in line.new_slots():
                 is_alone = line.sequence is None
                 values[slot] = (
@@ -174,11 +162,11 @@ class CompiledProgram(NamedTuple):
     """A variant at one size."""
 
     variant: Variant
-    inputs: list[int]
-    sizes: list[Tensor]
+    inputs: tuple[int, ...]
+    numbers: tuple[int, ...]
 
     def run(self, values: dict[int, Tensor]) -> list[Tensor]:
-        return self.variant.run([values[slot] for slot in self.inputs], self.sizes)
+        return self.variant.run([values[slot] for slot in self.inputs], self.numbers)
 
 
 @dataclass
@@ -221,7 +209,7 @@ class CompiledPrograms:
             family.variants.append(variant)
             family.unserved, self.compilations = 0, self.compilations + 1
         self.misses = 0
-        return CompiledProgram(variant, stretch.inputs, variant.sizes(numbers))
+        return CompiledProgram(variant, tuple(stretch.inputs), tuple(numbers))
 
     def why_not(self) -> str:
         place = self._difference and self._difference.place

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,9 +13,9 @@ from eachgrad.privacy.flow.places import Place
 from eachgrad.privacy.flow.shadows import fills_its_storage
 from eachgrad.privacy.tracing import calls, tuning
 from eachgrad.privacy.tracing.calls import (
-    AT_ONCE,
     END,
     INPUT,
+    UNRECORDED,
     FloatText,
     OperatorCall,
     RecordedCall,
@@ -24,7 +23,7 @@ from eachgrad.privacy.tracing.calls import (
     Slot,
     TensorOutline,
 )
-from eachgrad.privacy.tracing.programs import CompiledProgram
+from eachgrad.privacy.tracing.known import KnownCall, KnownPasses
 from eachgrad.privacy.tracing.slots import Slots, hollow, on, viewable
 
 aten = torch.ops.aten
@@ -34,15 +33,6 @@ _PLAIN = (int, bool, str, type(None), torch.dtype, torch.device, torch.layout, t
 
 class Untraceable(Exception):
     """It never leaves this package. The text is the reason."""
-
-
-@dataclass
-class KnownCall:
-    """A line of the passes that have been compiled, and each line that has followed it."""
-
-    line: RecordedCall | None = None
-    after: dict[OperatorCall, "KnownCall"] = field(default_factory=dict)
-    program: CompiledProgram | None = None  # Where a stretch ends.
 
 
 @contextmanager
@@ -65,8 +55,9 @@ class Recording:
     ``is_by_image`` tells whether each slice of a tensor's first dimension is of one record.
     """
 
-    def __init__(self, known: KnownCall, is_by_image: Callable[[Tensor], bool]) -> None:
-        self.known: KnownCall | None = known
+    def __init__(self, passes: KnownPasses, rows: int, is_by_image: tuning.ByImage) -> None:
+        self.known: KnownCall | None = passes.start()
+        self.rows, self._passes = rows, passes
         self.reason: str | None = None  # Once there is one, nothing more is recorded.
         self.lines: list[RecordedCall] = []
         self.slots = Slots()
@@ -153,7 +144,7 @@ class Recording:
             sequence,
             operator.is_view,
             has_effect=not operator.is_view and bool(operator.writes or operator.is_random),
-            is_tunable=tuning.suits(call.func, args, result) and self._is_by_image(args[0]),
+            faster=tuning.faster(call, args, result, self._is_by_image),
             place=Place.here(operator.name) if has_float else None,
         )
 
@@ -180,7 +171,7 @@ class Recording:
     def note(self, func: Any, args: Any, kwargs: Any, name: Callable[[Tensor], Hashable]) -> None:
         """Match a call that runs at once. ``name`` tells its tensors apart."""
         call = OperatorCall(
-            AT_ONCE, (func, self._frozen(args, name)), self._frozen(kwargs.items(), name)
+            UNRECORDED, (func, self._frozen(args, name)), self._frozen(kwargs.items(), name)
         )
         self.match(call)
 
@@ -194,7 +185,11 @@ class Recording:
 
     def advance(self, call: OperatorCall) -> RecordedCall | None:
         """The known line with this call. If there is none, what was put off is run."""
-        known = None if self.known is None else self.known.after.get(call)
+        if self.known is None:
+            return None
+        if (known := self.known.after.get(call)) is None:
+            self._passes.foresee(self.lines, call, self.rows)
+            known = self.known.after.get(call)
         if known is None:
             self.catch_up()
             return None

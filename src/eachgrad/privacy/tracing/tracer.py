@@ -2,18 +2,16 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
 
 from torch import nn
 
 from eachgrad import internals
+from eachgrad.kernels.cpu.pages import HeldHeap
 from eachgrad.privacy.processes import Processes
-from eachgrad.privacy.tracing.calls import END, RecordedCall
-from eachgrad.privacy.tracing.programs import CompiledProgram, CompiledPrograms
-from eachgrad.privacy.tracing.recording import KnownCall
+from eachgrad.privacy.tracing.known import KnownPasses
+from eachgrad.privacy.tracing.programs import CompiledPrograms
 
 _LOG = logging.getLogger("eachgrad")
-_MOST_KNOWN_LINES = 200_000
 
 
 def is_compiled(model: nn.Module) -> bool:
@@ -25,9 +23,8 @@ class Tracer:
     def __init__(self, processes: Processes) -> None:
         self.is_asked_for = False
         self.compiled_passes = 0
-        self.known = KnownCall()
+        self.known, self.heap = KnownPasses(), HeldHeap()
         self.programs, self.output_programs = CompiledPrograms(), CompiledPrograms()
-        self._known_lines = 0
         self._reasons: Counter[str] = Counter()
         self._processes, self._has_failed = processes, False
 
@@ -54,17 +51,5 @@ class Tracer:
             cause = getattr(error, "inner_exception", error)
             first_line = str(cause).strip().partition("\n")[0]
             reason += f" ({type(cause).__name__}: {first_line})"
-        self._has_failed, self.known = True, KnownCall()
+        self._has_failed, self.known, self.heap = True, KnownPasses(), HeldHeap()
         _LOG.warning("eachgrad: the private step runs eagerly from now on, because %s.", reason)
-
-    def learn(self, lines: Sequence[RecordedCall], programs: Sequence[CompiledProgram]) -> None:
-        """From now on, a pass with these lines is put off. Each stretch has its program."""
-        if self._known_lines > _MOST_KNOWN_LINES:
-            self.known, self._known_lines = KnownCall(), 0
-        known, ends = self.known, iter(programs)
-        for line in lines:
-            if line.call not in known.after:
-                known.after[line.call] = KnownCall(line)
-                self._known_lines += 1
-            known = known.after[line.call]
-            known.program = next(ends) if line.call.func == END else None
