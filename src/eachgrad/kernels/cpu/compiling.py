@@ -163,6 +163,8 @@ def _source_files(values: Iterable[Any], found: set[str]) -> set[str]:
         if module is None or path is None or path in found or not os.path.isfile(path):
             continue
         found.add(path)
+        if hasattr(module, "__path__"):
+            continue  # A package holds whichever of its modules this process has imported.
         packages = (module.__name__.split(".")[0] + ".", f"{__package__}.")
         imported = (
             member

@@ -67,7 +67,7 @@ def product(first: Tensor, second: Tensor, bias: Tensor | None, scales: Tensor |
     bias = first.new_zeros(columns) if bias is None else bias.contiguous()
     result, parts = pages.advised(first.new_empty(rows, columns)), torch.get_num_threads()
     across = _column_parts(rows, columns, parts, vector_lanes())
-    strides = *first.stride(), *second.stride()
+    strides = first.stride(0), first.stride(1), second.stride(0), second.stride(1)
     sizes = Product(rows, depth, columns, *strides, across, int(scales is not None))
     scales = bias if scales is None else scales.contiguous()
     multiply(parts, first, second, bias, scales, result, scratch(parts * SCRATCH), sizes)

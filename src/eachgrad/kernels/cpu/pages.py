@@ -10,6 +10,7 @@ from torch import Tensor
 
 _HUGE_PAGE = 1 << 21  # bytes
 _LARGEST_IN_THE_HEAP = 31 << 20  # bytes. glibc gives a larger block a mapping of its own.
+_MOST_BLOCKS = 4096
 _PIN = 4096  # bytes. NumPy would never free a much smaller block.
 
 
@@ -32,16 +33,18 @@ class HeldHeap:
         self._pin: NDArray[np.uint8] | None = None
 
     def hold(self) -> None:
-        """Hold as much as is in use now, if that is more than before."""
+        """Hold the heap up to its last block in use. Nothing here is written to."""
         if (library := _c_library()) is None:
             return
-        held = 0 if self._pin is None else self._pin.ctypes.data
-        if library.sbrk(0) - held <= _LARGEST_IN_THE_HEAP:
+        near_the_end = library.sbrk(0) - 2 * _LARGEST_IN_THE_HEAP
+        if self._pin is not None and self._pin.ctypes.data >= near_the_end:
             return
-        block = np.empty(_LARGEST_IN_THE_HEAP, np.uint8)  # It is too large for most gaps.
-        if held < block.ctypes.data < library.sbrk(0):
-            block.resize(_PIN, refcheck=False)  # It shrinks where it lies.
-            self._pin = block
+        blocks = [np.empty(_LARGEST_IN_THE_HEAP, np.uint8)]
+        while blocks[-1].ctypes.data < near_the_end and len(blocks) < _MOST_BLOCKS:
+            blocks.append(np.empty_like(blocks[0]))  # Each fills a gap, until none is left.
+        if blocks[-1].ctypes.data < library.sbrk(0):
+            self._pin = blocks.pop()
+            self._pin.resize(_PIN, refcheck=False)  # It shrinks where it lies.
 
 
 @cache

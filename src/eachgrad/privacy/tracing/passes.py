@@ -116,6 +116,8 @@ class TracedPass:
             is_finite = not is_host(losses.device) or found[count - 1].isfinite().all()
             if is_finite and all(found[count:]):
                 self._tracer.compiled_passes += 1
+                if is_host(losses.device):
+                    self._tracer.heap.hold()
                 self._fill(losses, found[0])
                 return found[:count]
             self._draws.rewind()
@@ -211,12 +213,8 @@ class TracedPass:
                 self.runner.before_read(name, args[:1])
             return func(*args, **kwargs)
 
-        def run_operator(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-            self._tracer.heap.hold()  # Compiled code will need about as much as this pass.
-            return self.runner.run(func, args, kwargs)
-
         self._recording.is_backward = True
-        operators = OperatorMode(run_operator, is_tracing=True)
+        operators = OperatorMode(self.runner.run, is_tracing=True)
         with Modes(operators, FunctionMode(run_function)).switched(True):
             yield
 

@@ -28,6 +28,7 @@ _OPTIONS = {
     # The eager order frees each activation soonest, and these would hold more.
     "reorder_for_peak_memory": False,
     "reorder_for_locality": False,
+    "cpp.max_horizontal_fusion_size": 4,  # So would one loop that spans several layers.
     "layout_optimization": False,  # The tuned kernels take the model's own layout.
 }
 
