@@ -18,6 +18,7 @@ from eachgrad.kernels.stock import noise as stock
 _BLOCK = 64  # Columns come in multiples of what the widest kernel takes at once.
 # Values per round. More would leave the cache; fewer would cost more in Python than they save.
 _CHUNK = 1 << 19
+_SMALL = 1 << 15
 
 _local = threading.local()
 
@@ -49,17 +50,18 @@ def add_noise(
         masks = itertools.repeat(None) if keep is None else _chunks(keep)
         chunks += zip(_chunks(total), masks, strict=False)
     parts = stream.take_parts(len(chunks))
-    # The small ones come last, and fill the time that a thread would otherwise wait.
-    order = sorted(range(len(chunks)), key=lambda number: -chunks[number][0].numel())
+    sizes = [values.numel() for values, _ in chunks]
+    order = sorted(range(len(chunks)), key=lambda number: -sizes[number])
+    # Small chunks are mostly Python, so threads that shared them would queue for its lock.
+    jobs = [[n for n in order if sizes[n] < _SMALL], *([n] for n in order if sizes[n] >= _SMALL)]
 
-    def add_to_chunk(turn: int) -> None:
-        number = order[turn]
-        values, mask = chunks[number]
-        words = stream.fill_from_part(parts[number], _buffer()[: words_needed(values.numel())])
-        add_gaussian(values, words, deviation, scale, mask)
+    def add_to_chunks(job: int) -> None:
+        for number in jobs[job]:
+            values, mask = chunks[number]
+            words = stream.fill_from_part(parts[number], _buffer()[: words_needed(sizes[number])])
+            add_gaussian(values, words, deviation, scale, mask)
 
-    large = sum(total.numel() for total in totals) > _CHUNK
-    run_each(add_to_chunk, len(chunks), threaded=large and cpu.suits(*totals))
+    run_each(add_to_chunks, len(jobs), threaded=sum(sizes) > _CHUNK and cpu.suits(*totals))
 
 
 def add_gaussian(
