@@ -6,7 +6,7 @@ a kernel is called directly.
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any, ParamSpec
 
 import torch
@@ -27,7 +27,8 @@ def packed(geometry: Geometry) -> list[int]:
     return [*geometry.weight_shape, *settings, geometry.groups]
 
 
-def _unpacked(numbers: Sequence[int]) -> Geometry:
+@lru_cache(maxsize=1024)
+def _unpacked(*numbers: int) -> Geometry:
     dims = (len(numbers) - 3) // 4
     settings = (numbers[2 + dims * n : 2 + dims * (n + 1)] for n in (1, 2, 3))
     stride, padding, dilation = map(tuple, settings)
@@ -51,7 +52,7 @@ def operator(
         _LIBRARY.define(f"{name}({schema}) -> Tensor", tags=[torch.Tag.flexible_layout])
 
         def called(function: Callable[..., Tensor], *given: Any) -> Tensor:
-            return function(*(_unpacked(x) if isinstance(x, list) else x for x in given))
+            return function(*(_unpacked(*x) if isinstance(x, list) else x for x in given))
 
         def real(*given: Any) -> Tensor:
             with full_precision:

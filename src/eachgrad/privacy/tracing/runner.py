@@ -61,6 +61,8 @@ class TracingRunner(Runner):
         recording = self.recording
         if type(func) is not internals.OpOverload:
             raise Untraceable("an operator holds a program of its own")
+        if func is aten.detach.default and recording.slots.is_computed(args[0]):
+            return func(*args)  # It shares the slot. Autograd makes one of each result it saves.
         operator, tensors = operator_of(func), tensors_among([*args, *kwargs.values()])
         if operator.is_collective:
             raise Untraceable("the pass exchanges values between ranks")

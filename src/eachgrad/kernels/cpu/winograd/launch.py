@@ -129,13 +129,14 @@ def _correlate(
     from eachgrad.kernels.cpu.winograd.input_kernel import input_gradients
 
     outputs, inputs, kernel, lanes = g.shape[1], result.shape[1], weight.shape[2:], vector_lanes()
-    depth = math.prod(kernel[:-2])
+    samples, depth = g.shape[0], math.prod(kernel[:-2])
     vectors, panels = ceil_div(outputs, lanes), ceil_div(inputs, PANEL)
     g, g_image = addressed(g, margins)
     image = addressed(result)[1]
-    one_chunk = len(g) * tile_count(result.shape) <= _MANY_TILES
-    tiling = tiled(image, len(g), _MANY_TILES if one_chunk else _chunk_tiles(depth * outputs))
-    pieces, threads = len(g) * tiling.pieces, torch.get_num_threads()
+    one_chunk = samples * tile_count(result.shape) <= _MANY_TILES
+    tiles = _MANY_TILES if one_chunk else _chunk_tiles(depth * outputs)
+    tiling = tiled(image, samples, tiles, lanes)
+    pieces, threads = samples * tiling.pieces, torch.get_num_threads()
     groups = 1 if one_chunk else min(pieces, rounded_up(ceil_div(pieces, tiling.chunk), threads))
     slices = min(panels, max(1, threads // groups))
     run = _RUN // lanes if one_chunk else depth * vectors
@@ -143,7 +144,7 @@ def _correlate(
     shared, own = (0, panel_size) if one_chunk else (panel_size, 0)
     tiles_stride = LINE * (tiling.tiles | 1)
     own += tiling.stage_size + POINTS * tiles_stride + depth * vectors * tiling.vector_stride
-    sizes = (len(g), outputs, inputs, depth, vectors, panels)
+    sizes = (samples, outputs, inputs, depth, vectors, panels)
     work = InputWork(*sizes, groups, slices, run, shared, tiles_stride, own, int(is_forward))
     parts = parts_for(groups * slices)
     memory = scratch(panels * shared + parts * own), new_counter()
@@ -182,15 +183,15 @@ def _run(
     samples, (outputs, inputs, *kernel) = len(x), geometry.weight_shape
     depth, panels = math.prod(kernel[:-2]), (ceil_div(outputs, PANEL), ceil_div(inputs, PANEL))
     (x, x_image), (g, g_image) = addressed(x, geometry.padding), addressed(g)
-    group_size = ceil_div(samples, groups)
-    tiling = tiled(g_image, group_size, _chunk_tiles(min(outputs, depth * inputs)))
+    group_size, lanes = ceil_div(samples, groups), vector_lanes()
+    tiling = tiled(g_image, group_size, _chunk_tiles(min(outputs, depth * inputs)), lanes)
     threads = torch.get_num_threads()
     slices = 1 if groups >= 2 * threads else min(panels[0], threads // math.gcd(groups, threads))
     slice_panels, parts = ceil_div(panels[0], slices), parts_for(groups * slices)
     block_stride = BLOCK if group_size * tiling.pieces > tiling.chunk else 0
     channels = (depth * panels[1] + slice_panels) * PANEL
     own = 2 * BLOCK + POINTS * layout.PRODUCTS_STRIDE + tiling.stage_size
-    own += channels // vector_lanes() * tiling.vector_stride
+    own += channels // lanes * tiling.vector_stride
     own += slice_panels * depth * panels[1] * block_stride
     sizes = (samples, outputs, inputs, depth, *panels)
     work = WeightWork(mode, *sizes, groups, slices, slice_panels, block_stride, own)

@@ -1,11 +1,10 @@
 """How images are addressed and cut into tiles. Strides and offsets count float32 values."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from torch import Tensor
-
-from eachgrad.kernels.switch import vector_lanes
 
 TILE = 4  # outputs along a tile's side
 POINTS = 36  # values in a transformed tile
@@ -109,19 +108,23 @@ def addressed(tensor: Tensor, padding: Sequence[int] = ()) -> tuple[Tensor, Imag
     """Describe [samples, channels, (depth,) height, width], copied if its strides do not suit."""
     if tensor.stride(-1) != 1 and tensor.stride(1) != 1:
         tensor = tensor.contiguous()
-    volume = tensor if tensor.ndim == 5 else tensor.unsqueeze(2)
-    column_stride = volume.stride(-1) if volume.shape[-1] > 1 else 1
+    sizes: Sequence[int] = tensor.shape[1:]
+    strides = tensor.stride()
+    if len(sizes) == 3:
+        sizes, strides = (sizes[0], 1, *sizes[1:]), (*strides[:2], 0, *strides[2:])
+    column_stride = strides[-1] if sizes[-1] > 1 else 1
     zeros = (0, 0, 0, *padding)[-3:]
-    return tensor, Image._make((*volume.shape[1:], *volume.stride()[:-1], column_stride, *zeros))
+    return tensor, Image._make((*sizes, *strides[:-1], column_stride, *zeros))
 
 
-def tiled(output: Image, samples: int, tiles: int) -> Tiling:
+@lru_cache(maxsize=1024)
+def tiled(output: Image, samples: int, tiles: int, lanes: int) -> Tiling:
     """Cut `samples` outputs into chunks of at most `tiles` tiles, as evenly as they allow."""
     rows, columns = ceil_div(output.height, TILE), ceil_div(output.width, TILE)
     piece_columns = _evenly(columns, min(tiles, _PIECE_COLUMNS))
     piece_rows = _evenly(rows, min(tiles, PIECE_TILES) // piece_columns)
     down, across = ceil_div(rows, piece_rows), ceil_div(columns, piece_columns)
-    piece, lanes = piece_rows * piece_columns, vector_lanes()
+    piece = piece_rows * piece_columns
     chunk = _evenly(samples * output.depth * down * across, tiles // piece)
     room = chunk * piece
     # Odd numbers of cache lines, so that neither points nor vectors compete for one cache set.
