@@ -13,7 +13,7 @@ from eachgrad.kernels.cpu import pages
 from eachgrad.kernels.cpu.threads import scratch
 from eachgrad.kernels.switch import vector_lanes
 
-ROWS = 6  # of a tile of results, which is held in registers
+ROWS, VECTORS = 6, 4  # of a tile of results, which takes 24 of AVX-512's 32 registers
 STRIP = 48  # rows of the first factor packed at once: whole tiles, and whole vectors
 DEPTH, COLUMNS = 256, 256  # of a packed block of the second factor, for the second-level cache
 SCRATCH = DEPTH * (COLUMNS + STRIP)  # values for each part
@@ -35,15 +35,10 @@ class Product(NamedTuple):
     is_scaled: int
 
 
-def tile_vectors(lanes: int) -> int:
-    """Across a tile. AVX-512 has 32 registers for its sums and operands, and AVX2 has 16."""
-    return 4 if lanes == 16 else 2
-
-
 @cache
 def is_faster() -> bool:
-    """MKL keeps its best kernels for Intel's processors. Only AMD's have SSE4a."""
-    if not torch.backends.mkl.is_available() or vector_lanes() < 8:
+    """MKL is slower than this on AMD's processors with AVX-512. Only AMD's have SSE4a."""
+    if not torch.backends.mkl.is_available() or vector_lanes() < 16:
         return False
     from llvmlite import binding
 
@@ -77,7 +72,7 @@ def product(first: Tensor, second: Tensor, bias: Tensor | None, scales: Tensor |
 @lru_cache(maxsize=1024)
 def _column_parts(rows: int, columns: int, parts: int, lanes: int) -> int:
     """Parts that share columns each pack them, and those that share rows each read them."""
-    panels = -(-columns // (tile_vectors(lanes) * lanes))
+    panels = -(-columns // (VECTORS * lanes))
 
     def cost(across: int) -> float:
         return -(-panels // across) * (rows * across / parts + _PACKING)

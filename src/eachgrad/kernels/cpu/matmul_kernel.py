@@ -10,17 +10,17 @@ from typing import Any
 from eachgrad.kernels.cpu import vectors as v
 from eachgrad.kernels.cpu.compiling import Kernel, routine, share
 from eachgrad.kernels.cpu.emitting import Register, loop, unrolled
-from eachgrad.kernels.cpu.matmul import COLUMNS, DEPTH, ROWS, SCRATCH, STRIP, Product, tile_vectors
+from eachgrad.kernels.cpu.matmul import COLUMNS, DEPTH, ROWS, SCRATCH, STRIP, VECTORS, Product
 from eachgrad.kernels.cpu.products import accumulate, interleave
 
 _AHEAD = 8  # rows, in packing: they lie too far apart for the hardware to guess
 _LINE = 16  # values in a cache line
-_TILE_VECTORS, _DEPTH_VECTORS = ROWS * tile_vectors(16), DEPTH // 4  # at most
+_TILE_VECTORS, _DEPTH_VECTORS = ROWS * VECTORS, DEPTH // 4  # at most
 
 
 @unrolled
 def _tile_width(like: Any) -> Any:
-    return tile_vectors(like.lanes) * like.lanes
+    return VECTORS * like.lanes
 
 
 @unrolled

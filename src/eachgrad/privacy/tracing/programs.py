@@ -25,10 +25,9 @@ _AS_RESHAPE = dict.fromkeys([aten.view.default, aten._unsafe_view.default], aten
 _OPTIONS = {
     "fallback_random": True,  # The same draws as an eager pass.
     "emulate_precision_casts": True,  # A norm and its sum must see the same 16-bit values.
-    # The eager order frees each activation soonest, and these would hold more.
-    "reorder_for_peak_memory": False,
+    # Each of these would hold activations for longer than an eager pass does.
     "reorder_for_locality": False,
-    "cpp.max_horizontal_fusion_size": 4,  # So would one loop that spans several layers.
+    "cpp.max_horizontal_fusion_size": 4,
     "layout_optimization": False,  # The tuned kernels take the model's own layout.
 }
 
@@ -37,8 +36,11 @@ Code = Callable[..., Sequence[Tensor]]
 
 def compiled(module: fx.GraphModule, replays: bool) -> Code:
     """With ``replays``, as a CUDA graph."""
-    options: dict[str, Any] = _OPTIONS | {"triton.cudagraphs": replays}
-    return torch.compile(module.forward, fullgraph=True, dynamic=False, options=options)
+    tags = (getattr(node.target, "tags", ()) for node in module.graph.nodes)
+    # Older releases of torch would change the order of the draws along with the rest.
+    may_reorder = sum(torch.Tag.nondeterministic_seeded in own for own in tags) < 2
+    options: dict[str, Any] = {"triton.cudagraphs": replays, "reorder_for_peak_memory": may_reorder}
+    return torch.compile(module.forward, fullgraph=True, dynamic=False, options=_OPTIONS | options)
 
 
 class Size(NamedTuple):
