@@ -109,6 +109,14 @@ def without_inductor(monkeypatch):
 
 
 @pytest.fixture
+def without_comparisons(monkeypatch):
+    """They run eagerly, take most of a tiny step's time, and have tests of their own."""
+    policy = "eachgrad.privacy.checks.policy.Policy"
+    monkeypatch.setattr(f"{policy}.compare_if_due", lambda *_: True)
+    monkeypatch.setattr(f"{policy}.begin_step", lambda _: None)
+
+
+@pytest.fixture
 def said(caplog):
     """A function that gives what the user has been told of compiling."""
     caplog.set_level(logging.WARNING, "eachgrad")

@@ -12,7 +12,7 @@ import torch
 
 import eachgrad
 from eachgrad.kernels import cpu
-from eachgrad.kernels.cpu import threads
+from eachgrad.kernels.cpu import compiling, threads
 from eachgrad.kernels.cpu import vectors as v
 from eachgrad.kernels.cpu.compiling import Kernel, helper, share
 from eachgrad.kernels.cpu.emitting import Register, loop, unrolled
@@ -125,6 +125,14 @@ if hasattr(os, "fork"):
 """
     assert "compiling the kernel scaled" in run_python(code, NUMBA_CACHE_DIR=str(tmp_path))
     assert "compiling" not in run_python(code, NUMBA_CACHE_DIR=str(tmp_path))
+
+
+def test_a_kernels_sources_do_not_depend_on_what_else_is_imported():
+    from eachgrad.kernels.cpu import matmul_kernel, noise_kernel
+
+    sources = compiling._source_files([matmul_kernel], set())
+    assert {matmul_kernel.__file__, v.__file__} <= sources
+    assert noise_kernel.__file__ not in sources
 
 
 def zero_the_middle(data):

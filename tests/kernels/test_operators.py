@@ -6,6 +6,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import eachgrad.nn  # noqa: F401 (it defines the GroupNorm operator)
+from eachgrad.kernels import matmul, pooling  # noqa: F401 (so do these, their own)
 from eachgrad.kernels.operators import packed
 from tests.kernels.oracle import channels_last, problem
 
@@ -22,11 +23,13 @@ def calls(dtype):
     yield "outer_norms", left, right, None
     yield "outer_sum", left, right, weights
     yield "exact_product", "bmm", left[0].mT, right[0]
+    yield "product", left[0, 0].T, right[0, 0], right[0, 0, 0]
     for is_last in (False, True) if dtype == torch.float32 else ():
         weight, rows = torch.randn(geometry.weight_shape), torch.randn(3, 16)
         yield "winograd_input_grads", g, weight, settings, is_last
         yield "winograd_outputs", x, weight, settings, is_last
         yield "tuned_group_norm", x if is_last else x.contiguous(), rows, rows, 4, 1e-5, "relu"
+        yield "pooling_grads", g[:, :16, :3, :3], x[..., :6]
 
 
 def outlines(results):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from tests.privacy.compiling import drop_in, small, twins
 from tests.privacy.real_models import MODELS
@@ -38,3 +39,31 @@ def test_the_drop_in(is_in_place, said):
     *expected, _ = drop_in(small(dropout=0.2)[0], loss_of)
     torch.testing.assert_close(found, expected, equal_nan=True)
     assert tracer.compiled_passes >= 4, said()
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_tuned_calls_at_every_batch_size(layout, monkeypatch, said):
+    monkeypatch.setattr("eachgrad.kernels.cpu.matmul.is_faster", lambda: True)
+    monkeypatch.setattr("eachgrad.kernels.cpu.matmul._LEAST_WORK", 1)
+    model = nn.Sequential(
+        *(nn.Conv2d(2, 16, 3, padding=1), nn.Tanh(), nn.Conv2d(16, 32, 3, padding=1)),
+        *(nn.MaxPool2d(2), nn.ConvTranspose2d(32, 16, 2, 2), nn.Tanh(), nn.Conv2d(16, 2, 1)),
+    )
+
+    def losses(model, x):
+        return (model(x.contiguous(memory_format=layout)) - x).square().mean((1, 2, 3))
+
+    options = {"steps": 60, "batch_size": 4, "noise_multiplier": 1e-4, "tolerance": 1e-3}
+    assert twins(model, (torch.randn(40, 2, 8, 8),), losses, **options).compiled_passes >= 30, (
+        said()
+    )
+    assert all("compiling" in line for line in said())
+
+
+def test_draws_on_separate_branches_keep_their_order(said):
+    def losses(model, x, y):
+        h = model[0](x)
+        wide, narrow = (torch.native_dropout(t, 0.3, True)[0] for t in (h.repeat(1, 50), h))
+        return (model[3](narrow) - y).square().sum(1) + wide.tanh().mean(1)
+
+    assert twins(*small(), losses).compiled_passes == 3, said()

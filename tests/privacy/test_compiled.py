@@ -13,7 +13,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import eachgrad as eg
-from eachgrad.privacy.checks.policy import Policy
 from eachgrad.privacy.tracing import programs
 from tests.privacy.compiling import drop_in, gradients, small, tracer_of, twins
 from tests.privacy.helpers import clipped, gradient_rows, small_case, trainer_for, weights
@@ -37,11 +36,9 @@ EAGER = {
 
 
 @pytest.fixture(autouse=True)
-def without_comparisons(monkeypatch, request):
-    """They run eagerly, take most of a tiny step's time, and have tests of their own."""
+def mostly_without_comparisons(request):
     if "mixing" not in request.node.name and "drop_in" not in request.node.name:
-        monkeypatch.setattr(Policy, "compare_if_due", lambda *_: True)
-        monkeypatch.setattr(Policy, "begin_step", lambda _: None)
+        request.getfixturevalue("without_comparisons")
 
 
 def squares(output, y):
@@ -177,6 +174,18 @@ def _sometimes_without_grad(model, x, y):
     return squares(h + other, y)
 
 
+def _changed_through_a_detached_alias(model, x, y):
+    h = model.layer(x) * 2
+    alias = h.detach()
+    alias.unsqueeze_(1).add_(1)
+    return squares(h * alias[:, 0].detach(), y)
+
+
+def _sometimes_detached(model, x, y):
+    h = model.layer(x)
+    return squares(h * (h.detach() if random.random() < 0.5 else h), y)
+
+
 def _sometimes_printed(model, x, y):
     h = model.layer(x)
     assert random.random() < 0.7 or "nan" not in str(h)
@@ -224,6 +233,8 @@ def _sometimes_into_a_buffer(model, x, y):
         _by_numpy,
         _written_into_zeros,
         _sometimes_without_grad,
+        _changed_through_a_detached_alias,
+        _sometimes_detached,
         _sometimes_printed,
     ],
 )

@@ -107,7 +107,7 @@ def describe(left: Tensor, right: Tensor) -> str:
 
         if tuned.outer_sum.is_chosen(left, right, weights):
             return f"{kernel}, {tuned.outer_sum.name}"
-    return kernel
+    return kernel + ", tuned product sum" * _suits_the_host(left, right, None)
 
 
 def _as_convolution(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Geometry]:
