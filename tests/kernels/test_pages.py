@@ -6,22 +6,24 @@ from tests.kernels.test_compiling import run_python
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
-def test_a_held_heap_keeps_a_steps_pages_and_does_not_grow():
+def test_a_held_heap_keeps_one_steps_pages_until_it_is_dropped():
     code = """
-import ctypes, torch
+import ctypes, numpy as np
 from eachgrad.kernels.cpu.pages import HeldHeap
 library = ctypes.CDLL(None)
 library.sbrk.restype = ctypes.c_size_t
 
-def after_a_step(heap):
-    blocks = [torch.empty(1 << 20) for _ in range(75)]
+def megabytes_after_a_step(hold):
+    blocks = [np.empty(4 << 20, np.uint8) for _ in range(75)]
     del blocks[:-1]
-    heap.hold()
+    hold()
     del blocks
     return (library.sbrk(0) - start) >> 20
 
 start, heap = library.sbrk(0), HeldHeap()
-sizes = [after_a_step(heap) for _ in range(40)]
-assert 290 <= min(sizes[3:]) and max(sizes) <= 450, sizes
+held = [megabytes_after_a_step(heap.hold) for _ in range(40)]
+assert 290 <= min(held[3:]) and max(held) <= 400, held
+del heap
+assert megabytes_after_a_step(lambda: None) < 70
 """
     run_python(code)
