@@ -1,4 +1,5 @@
 import itertools
+import math
 from contextlib import contextmanager
 from unittest import mock
 
@@ -163,3 +164,14 @@ def test_the_switch_and_other_cases_use_stock_kernels():
         assert "Winograd" not in description()
         assert convolution.tuned_input_grads(x, g, torch.ones(16, 16, 3, 3), geometry) is None
         assert_near(convolution.weight_grads(x, g, geometry), one_at_a_time(x, g, geometry))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_every_grid_of_tiles_near_one_chunk_fits_its_memory(threads):
+    """Pieces are padded, so 63 tiles, as of 28 x 36 pixels, can take the room of more than 64."""
+    grids = itertools.product([1, 2, 3], range(1, 23), range(1, 23))
+    with always_winograd(threads):
+        for samples, rows, columns in (grid for grid in grids if 48 < math.prod(grid) <= 68):
+            x, g, geometry = problem(samples, 16, 16, (4 * rows, 4 * columns))
+            check_input_grads(x, g, geometry)
+            check_outputs(x, g, geometry)

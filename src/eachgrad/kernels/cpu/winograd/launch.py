@@ -137,7 +137,8 @@ def _correlate(
     tiles = _MANY_TILES if one_chunk else _chunk_tiles(depth * outputs)
     tiling = tiled(image, samples, tiles, lanes)
     pieces, threads = samples * tiling.pieces, torch.get_num_threads()
-    groups = 1 if one_chunk else min(pieces, rounded_up(ceil_div(pieces, tiling.chunk), threads))
+    groups = ceil_div(pieces, tiling.chunk)  # Padded pieces may not fit where their tiles would.
+    groups = groups if one_chunk else min(pieces, rounded_up(groups, threads))
     slices = min(panels, max(1, threads // groups))
     run = _RUN // lanes if one_chunk else depth * vectors
     panel_size = POINTS * (run * lanes * PANEL + LINE)
