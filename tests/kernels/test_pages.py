@@ -1,4 +1,6 @@
 import platform
+import subprocess
+import sys
 
 import pytest
 
@@ -27,3 +29,20 @@ del heap
 assert megabytes_after_a_step(lambda: None) < 70
 """
     run_python(code)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
+@pytest.mark.parametrize("stack", ["8192", "hard"])  # Without a limit, mappings lie below the heap.
+def test_holding_takes_little_address_space_and_survives_without_any(stack):
+    code = """
+import re, resource
+from eachgrad.kernels.cpu.pages import HeldHeap
+size = lambda name: int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+before = size("VmPeak")
+HeldHeap().hold()
+assert size("VmPeak") - before < 200 << 20
+resource.setrlimit(resource.RLIMIT_AS, (size("VmSize") + (1 << 20), resource.RLIM_INFINITY))
+HeldHeap().hold()
+"""
+    command = ["bash", "-c", f'ulimit -s {stack} && exec "$0" -c "$1"', sys.executable, code]
+    subprocess.run(command, check=True, timeout=300)

@@ -52,7 +52,7 @@ def suits(sizes: Sequence[int], *tensors: Tensor) -> bool:
 
 
 def product(first: Tensor, second: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
-    """first @ diag(scales) @ second + bias. Scales need a second factor with adjacent columns."""
+    """first @ diag(scales) @ second + bias."""
     from eachgrad.kernels.cpu.matmul_kernel import multiply
 
     (rows, depth), columns = first.shape, second.shape[1]
@@ -62,7 +62,8 @@ def product(first: Tensor, second: Tensor, bias: Tensor | None, scales: Tensor |
     bias = first.new_zeros(columns) if bias is None else bias.contiguous()
     result, parts = pages.advised(first.new_empty(rows, columns)), torch.get_num_threads()
     across = _column_parts(rows, columns, parts, vector_lanes())
-    strides = first.stride(0), first.stride(1), second.stride(0), second.stride(1)
+    column_stride = second.stride(1) if columns > 1 else 1
+    strides = first.stride(0), first.stride(1), second.stride(0), column_stride
     sizes = Product(rows, depth, columns, *strides, across, int(scales is not None))
     scales = bias if scales is None else scales.contiguous()
     multiply(parts, first, second, bias, scales, result, scratch(parts * SCRATCH), sizes)

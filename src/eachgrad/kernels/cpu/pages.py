@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 _HUGE_PAGE = 1 << 21  # bytes
 _LARGEST_IN_THE_HEAP = 31 << 20  # bytes. glibc gives a larger block a mapping of its own.
-_MOST_BLOCKS = 4096
+_REACH = 1 << 37  # bytes. Mappings lie much further from the heap, on either side.
 _PIN = 4096  # bytes. NumPy would never free a much smaller block.
 
 
@@ -36,15 +37,17 @@ class HeldHeap:
         """Hold the heap up to its last block in use. Nothing here is written to."""
         if (library := _c_library()) is None:
             return
-        near_the_end = library.sbrk(0) - 2 * _LARGEST_IN_THE_HEAP
-        if self._pin is not None and self._pin.ctypes.data >= near_the_end:
+        end = library.sbrk(0)
+        below_the_end = range(end - _REACH, end - 2 * _LARGEST_IN_THE_HEAP)
+        if self._pin is not None and self._pin.ctypes.data >= below_the_end.stop:
             return
-        blocks = [np.empty(_LARGEST_IN_THE_HEAP, np.uint8)]
-        while blocks[-1].ctypes.data < near_the_end and len(blocks) < _MOST_BLOCKS:
-            blocks.append(np.empty_like(blocks[0]))  # Each fills a gap, until none is left.
-        if blocks[-1].ctypes.data < library.sbrk(0):
-            self._pin = blocks.pop()
-            self._pin.resize(_PIN, refcheck=False)  # It shrinks where it lies.
+        with suppress(MemoryError):
+            blocks = [np.empty(_LARGEST_IN_THE_HEAP, np.uint8)]
+            while blocks[-1].ctypes.data in below_the_end:
+                blocks.append(np.empty_like(blocks[0]))  # Each fills a gap, until none is left.
+            if below_the_end.stop <= blocks[-1].ctypes.data < library.sbrk(0):
+                blocks[-1].resize(_PIN, refcheck=False)  # It shrinks where it lies.
+                self._pin = blocks[-1]
 
 
 @cache
