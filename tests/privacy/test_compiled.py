@@ -174,11 +174,10 @@ def _sometimes_without_grad(model, x, y):
     return squares(h + other, y)
 
 
-def _changed_through_a_detached_alias(model, x, y):
+def _changed_beside_a_detached_alias(model, x, y):
     h = model.layer(x) * 2
-    alias = h.detach()
-    alias.unsqueeze_(1).add_(1)
-    return squares(h * alias[:, 0].detach(), y)
+    alias = h.detach().unsqueeze_(1)
+    return squares(h.add_(1) * alias[:, 0].detach(), y)
 
 
 def _sometimes_detached(model, x, y):
@@ -233,7 +232,7 @@ def _sometimes_into_a_buffer(model, x, y):
         _by_numpy,
         _written_into_zeros,
         _sometimes_without_grad,
-        _changed_through_a_detached_alias,
+        _changed_beside_a_detached_alias,
         _sometimes_detached,
         _sometimes_printed,
     ],
@@ -325,6 +324,30 @@ def test_what_cannot_be_traced_runs_eagerly_and_says_why_once(losses, reason, sa
     assert twins(*small(), losses, steps=12).compiled_passes == 0
     (message,) = said()
     assert reason in message
+
+
+@pytest.mark.parametrize(
+    "scale_unseen",
+    [
+        lambda h, factor: h.detach().mul_(factor),
+        lambda h, factor: h.data[:, :2].mul_(factor),
+        torch.no_grad()(lambda h, factor: h.mul_(factor)),
+        lambda h, factor: torch.no_grad()(lambda: h[:])().detach().mul_(factor),
+    ],
+)
+def test_a_write_that_autograd_does_not_follow_runs_eagerly(scale_unseen, said):
+    def losses(model, x, y):
+        h = model(x) + 0
+        for factor in (2, 3):
+            scale_unseen(h, factor) if factor == model.unseen else h.mul_(factor)
+        return squares(h, y)
+
+    def swap(model, step):
+        model.unseen = 2 if step < 4 else 3
+
+    assert twins(*small(), losses, steps=6, between=swap, max_norm=1e3).compiled_passes == 0
+    (message,) = said()
+    assert "changed in place under no_grad, detach() or .data (mul_, at" in message
 
 
 def test_a_tensor_that_is_kept_only_now_and_then_has_its_values():

@@ -37,6 +37,12 @@ LAYERS = {
     "growth": (nn.ConvTranspose2d(4, 3, (2, 3), (2, 3)), (3, 5), BLOCKWISE),
     "growth in 1D": (nn.ConvTranspose1d(4, 3, 2, 2), (5,), BLOCKWISE),
     "growth in 3D": (nn.ConvTranspose3d(4, 3, (1, 2, 3), (1, 2, 3)), (2, 3, 4), BLOCKWISE),
+    "growth by one": (nn.ConvTranspose2d(4, 3, 1), (3, 5), BLOCKWISE),
+    "growth after a norm": (
+        nn.Sequential(nn.GroupNorm(2, 4), nn.ConvTranspose2d(4, 3, 2, 2)),
+        (3, 5),
+        BLOCKWISE,
+    ),
     "growth that overlaps": (nn.ConvTranspose2d(4, 3, 3, 2), (3, 5), set()),
     "growth with a margin": (nn.ConvTranspose2d(4, 3, 2, 2, output_padding=1), (3, 5), set()),
     "linear": (nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 3, bias=False)), (5,), PRODUCT),
@@ -60,7 +66,9 @@ def called(monkeypatch):
 
 def weighted(model, x):
     """Unlike a sum of squares, it tells where each output lies."""
-    output = model(x).flatten(1)
+    output = model(x)
+    output.view(len(x), -1)[:, :1].mul_(0.9)  # A result in another layout would lose this.
+    output = output.flatten(1)
     return (output * torch.arange(output.shape[1]).cos()).sum(1)
 
 
@@ -71,6 +79,17 @@ def test_a_layer_is_tuned_only_where_that_gives_the_eager_update(name, called, s
     records = torch.randn(5, 2, *(side + 1 for side in size))
     assert twins(model, (records,), weighted, 4, tolerance=1e-5).compiled_passes == 2, said()
     assert called & (POOLING | PRODUCT | BLOCKWISE) == expected
+
+
+def test_pooling_keeps_the_maxima_that_it_found(called):
+    def losses(model, x):
+        h = model(x)
+        pooled = nn.functional.max_pool2d(h, 2)
+        h.data.clamp_(max=1.0)
+        return pooled.square().sum((1, 2, 3))
+
+    twins(nn.Conv2d(2, 4, 1), (torch.randn(5, 2, 8, 8),), losses, tolerance=1e-5)
+    assert not called
 
 
 def test_a_product_with_other_terms_stays_stock(called):

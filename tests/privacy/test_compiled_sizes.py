@@ -11,13 +11,13 @@ RECORDED = [4, 20, 6, 8, 10, 4]  # The first is recorded again, once there is co
 NEW = [5, 13, 19, 7]
 
 
-def compiled_passes(sizes, losses, monkeypatch):
+def compiled_passes(sizes, losses, monkeypatch, **options):
     """Take one step on each of these numbers of records."""
     monkeypatch.setattr(
         "eachgrad.privacy.run.Run.draw", lambda run, stream, step=0: torch.arange(sizes[step])
     )
     model, data = small(30, dropout=0.2)
-    return twins(model, data, losses, steps=len(sizes), batch_size=10).compiled_passes
+    return twins(model, data, losses, steps=len(sizes), batch_size=10, **options).compiled_passes
 
 
 def plain(model, x, y):
@@ -29,9 +29,9 @@ def by_rows(model, x, y):
     return (model[3](h) - y).square().sum(1)
 
 
-@pytest.mark.parametrize("losses", [plain, by_rows])
-def test_a_size_between_recorded_ones_needs_no_eager_pass(losses, monkeypatch):
-    assert compiled_passes(RECORDED + NEW, losses, monkeypatch) == len(NEW)
+@pytest.mark.parametrize(("losses", "views"), [(plain, 1), (by_rows, 1), (plain, 2)])
+def test_a_size_between_recorded_ones_needs_no_eager_pass(losses, views, monkeypatch):
+    assert compiled_passes(RECORDED + NEW, losses, monkeypatch, views=views) == len(NEW)
 
 
 @pytest.mark.parametrize("sizes", [[*RECORDED, 21, 3, 1], [4, 20, 6, 5]])

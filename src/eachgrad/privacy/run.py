@@ -131,7 +131,7 @@ class Run:
     ) -> None:
         """Run the program on one of a request's micro-batches, and add its clipped gradients."""
         prepared = self._prepared(collated, program)
-        traced = begin(self.tracer, self.trail, collated.notes.batch.rows)
+        traced = begin(self.tracer, self.trail, collated.notes.batch.records)
         self.add(step, _indices(request, collated), *prepared, program, traced)
 
     def add(

@@ -128,7 +128,7 @@ class Recorder:
             issued.was_evaluated = True
             pads = not issued.piece.indices and self._needs_a_row(args, kwargs)
             if trains and issued.piece.indices:
-                traced = begin(self._tracer, watch, followed.batch.rows)
+                traced = begin(self._tracer, watch, followed.batch.records)
             stack.enter_context(followed.following(AT_ONCE if traced is None else traced.runner))
             if traced is not None:
                 stack.callback(traced.end_call)

@@ -27,7 +27,7 @@ class KnownPass(NamedTuple):
 
 @dataclass
 class _Span:
-    """Recorded passes that differ only in integers that are multiples of their rows.
+    """Recorded passes that differ only in integers that are multiples of their records.
 
     A slice or a chunk may begin to cut at some size, so it tells nothing beyond its ends.
     """
@@ -49,30 +49,30 @@ class KnownPasses:
             self._first, self._line_count = KnownCall(), 0
         return self._first
 
-    def learn(self, recorded: KnownPass, rows: int) -> None:
+    def learn(self, recorded: KnownPass, records: int) -> None:
         self._add(recorded)
-        if rows < 2:  # A size of 1 has strides, and code, of its own.
+        if records < 2:  # A size of 1 has strides, and code, of its own.
             return
         for span in self._spans:
             try:
-                span.pattern = _merged(span.pattern, span, recorded, rows)
+                span.pattern = _merged(span.pattern, span, recorded, records)
             except _Differ:
                 continue
-            span.least, span.most = min(span.least, rows), max(span.most, rows)
+            span.least, span.most = min(span.least, records), max(span.most, records)
             return
-        self._spans = [*self._spans[1 - _MOST_SPANS :], _Span(rows, rows, recorded)]
+        self._spans = [*self._spans[1 - _MOST_SPANS :], _Span(records, records, recorded)]
 
-    def foresee(self, lines: Sequence[RecordedCall], call: OperatorCall, rows: int) -> None:
+    def foresee(self, lines: Sequence[RecordedCall], call: OperatorCall, records: int) -> None:
         """Add a pass that begins with these lines and this call, if one lies within a span."""
         begun = [*(line.call for line in lines), call]
         for span in self._spans:
             own, programs = span.pattern
-            if not span.least <= rows <= span.most or len(own) < len(begun):
+            if not span.least <= records <= span.most or len(own) < len(begun):
                 continue
             places = reversed(range(len(begun)))  # The last is the likeliest to differ.
-            is_same = all(_at(own[n].call, rows) == begun[n] for n in places)
+            is_same = all(_at(own[n].call, records) == begun[n] for n in places)
             if is_same and all(program.variant.is_proven for program in programs):
-                self._add(_at(span.pattern, rows))
+                self._add(_at(span.pattern, records))
                 return
 
     def _add(self, added: KnownPass) -> None:
@@ -86,18 +86,18 @@ class KnownPasses:
 
 
 @dataclass(frozen=True)
-class _PerRow:
+class _PerRecord:
     count: int
 
 
 class _Differ(Exception):
-    """Two passes differ by more than their rows."""
+    """Two passes differ by more than their records."""
 
 
-def _merged(pattern: Any, span: _Span, recorded: Any, rows: int) -> Any:
-    """The pattern that gives both. Only a span of one size can learn what is per row."""
-    if isinstance(pattern, _PerRow):
-        if type(recorded) is int and recorded == pattern.count * rows:
+def _merged(pattern: Any, span: _Span, recorded: Any, records: int) -> Any:
+    """The pattern that gives both. Only a span of one size can learn what is per record."""
+    if isinstance(pattern, _PerRecord):
+        if type(recorded) is int and recorded == pattern.count * records:
             return pattern
     elif type(pattern) is not type(recorded):
         raise _Differ
@@ -105,18 +105,18 @@ def _merged(pattern: Any, span: _Span, recorded: Any, rows: int) -> Any:
         return pattern
     elif type(pattern) is int:
         count, rest = divmod(pattern, span.least)
-        if span.least == span.most and not rest and recorded == count * rows:
-            return _PerRow(count)
+        if span.least == span.most and not rest and recorded == count * records:
+            return _PerRecord(count)
     elif _holds_sizes(pattern) and len(pattern) == len(recorded):
         pairs = zip(pattern, recorded, strict=True)
-        return _like(pattern, [_merged(ours, span, theirs, rows) for ours, theirs in pairs])
+        return _like(pattern, [_merged(ours, span, theirs, records) for ours, theirs in pairs])
     raise _Differ
 
 
-def _at(pattern: Any, rows: int) -> Any:
-    if isinstance(pattern, _PerRow):
-        return pattern.count * rows
-    return _like(pattern, [_at(x, rows) for x in pattern]) if _holds_sizes(pattern) else pattern
+def _at(pattern: Any, records: int) -> Any:
+    if isinstance(pattern, _PerRecord):
+        return pattern.count * records
+    return _like(pattern, [_at(x, records) for x in pattern]) if _holds_sizes(pattern) else pattern
 
 
 def _holds_sizes(value: Any) -> bool:

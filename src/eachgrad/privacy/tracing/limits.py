@@ -39,6 +39,15 @@ def check_operator(operator: Operator, tensors: Sequence[Tensor]) -> None:
         raise Untraceable("a shape depends on values")
 
 
+def check_writes(written: Sequence[Tensor], slots: Slots) -> None:
+    """Neither the calls nor the graph would show which of a tensor's writes autograd follows."""
+    for tensor in written:
+        memory = slots.memory(tensor)
+        is_alias = memory is not None and memory.has_alias
+        if not torch.is_grad_enabled() if tensor.requires_grad else is_alias:
+            raise Untraceable("a tensor is changed in place under no_grad, detach() or .data")
+
+
 def index_ranges(
     operator: Operator, args: Any, kwargs: dict[str, Any]
 ) -> list[tuple[Tensor, int, int]]:

@@ -43,12 +43,12 @@ class TracedPass:
     A loop that needs the model's outputs before it has a loss calls ``give_outputs`` in between.
     """
 
-    def __init__(self, tracer: Tracer, trail: Trail, rows: int) -> None:
+    def __init__(self, tracer: Tracer, trail: Trail, records: int) -> None:
         def is_by_image(tensor: Tensor) -> bool:
             reading = trail.read(tensor)
             return reading is None or reading.marks.size == len(reading.marks)
 
-        self._recording = Recording(tracer.known, rows, is_by_image)
+        self._recording = Recording(tracer.known, records, is_by_image)
         self.runner = TracingRunner(self._recording)
         self._tracer, self._trail, self._draws = tracer, trail, self.runner.draws
         self._programs: list[CompiledProgram | None] = []  # One for each stretch that has ended.
@@ -227,7 +227,7 @@ class TracedPass:
         if last is not None and None not in self._programs:
             lines = tuple(recording.lines[: self._forward_lines])
             recorded = KnownPass(lines, (*filter(None, self._programs), last))
-            tracer.known.learn(recorded, recording.rows)
+            tracer.known.learn(recorded, recording.records)
 
     def _proved(
         self,
@@ -262,9 +262,9 @@ class TracedPass:
         return None
 
 
-def begin(tracer: Tracer, trail: Trail, rows: int) -> TracedPass | None:
+def begin(tracer: Tracer, trail: Trail, records: int) -> TracedPass | None:
     """None if the pass is to run eagerly."""
-    return TracedPass(tracer, trail, rows) if tracer.is_on() else None
+    return TracedPass(tracer, trail, records) if tracer.is_on() else None
 
 
 @contextmanager

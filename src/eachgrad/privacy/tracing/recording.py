@@ -55,9 +55,9 @@ class Recording:
     ``is_by_image`` tells whether each slice of a tensor's first dimension is of one record.
     """
 
-    def __init__(self, passes: KnownPasses, rows: int, is_by_image: tuning.ByImage) -> None:
+    def __init__(self, passes: KnownPasses, records: int, is_by_image: tuning.ByImage) -> None:
         self.known: KnownCall | None = passes.start()
-        self.rows, self._passes = rows, passes
+        self.records, self._passes = records, passes
         self.reason: str | None = None  # Once there is one, nothing more is recorded.
         self.lines: list[RecordedCall] = []
         self.slots = Slots()
@@ -188,7 +188,7 @@ class Recording:
         if self.known is None:
             return None
         if (known := self.known.after.get(call)) is None:
-            self._passes.foresee(self.lines, call, self.rows)
+            self._passes.foresee(self.lines, call, self.records)
             known = self.known.after.get(call)
         if known is None:
             self.catch_up()

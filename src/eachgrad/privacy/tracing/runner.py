@@ -61,7 +61,9 @@ class TracingRunner(Runner):
         recording = self.recording
         if type(func) is not internals.OpOverload:
             raise Untraceable("an operator holds a program of its own")
-        if func is aten.detach.default and recording.slots.is_computed(args[0]):
+        memory = recording.slots.memory(args[0]) if func is aten.detach.default else None
+        if memory is not None and memory.is_computed:
+            memory.has_alias = True
             return func(*args)  # It shares the slot. Autograd makes one of each result it saves.
         operator, tensors = operator_of(func), tensors_among([*args, *kwargs.values()])
         if operator.is_collective:
@@ -78,6 +80,8 @@ class TracingRunner(Runner):
         if recording.is_backward:
             return self._run_in_backward(operator, args, kwargs, tensors)
         limits.check_operator(operator, tensors)
+        if not operator.is_view:
+            limits.check_writes(operator.written(args, kwargs), recording.slots)
         if operator.only_checks:
             raise Untraceable("torch checks a value that the model computed")
         if limits.takes_indices(operator):

@@ -26,6 +26,7 @@ class SlotStorage:
     outline: TensorOutline
     is_computed: bool  # By the recorded calls. Otherwise it came in.
     views: dict[object, int] = field(default_factory=dict)
+    has_alias: bool = False  # From ``detach`` or ``.data``.
 
 
 class Slots:

@@ -1,6 +1,7 @@
 """Faster ways to what a trace's stock calls give, where no record can reach another by them.
 
-A tuner sees a call as it is recorded, and may name a function to compile in its place.
+A tuner sees a call as it is recorded, and may name a function to compile in its place. Its
+result must have the same strides, or a view of it could become a copy, and lose a write.
 """
 
 from collections.abc import Callable
@@ -33,7 +34,7 @@ def _tuned_convolution(
     call: OperatorCall, args: Any, result: Tensor, is_by_image: ByImage
 ) -> OperatorCall | None:
     x, weight, _, stride, padding, dilation, is_transposed, _, groups = args
-    if _is_blockwise(x, weight, args[3:]):
+    if _is_blockwise(result, x, weight, args[3:]):
         return OperatorCall(_blockwise, (*call.args[:3], is_transposed))
     geometry = Geometry.of(weight.shape, stride, padding, dilation, groups)
     if is_transposed or not (result.is_contiguous() or result.movedim(1, -1).is_contiguous()):
@@ -45,16 +46,17 @@ def _tuned_convolution(
 
 
 def _tuned_input_grads(call: OperatorCall, args: Any, result: Any) -> OperatorCall | None:
-    if list(args[10]) != [True, False, False] or not _is_blockwise(args[1], args[2], args[4:10]):
+    is_of_inputs = list(args[10]) == [True, False, False]
+    if not (is_of_inputs and _is_blockwise(result[0], args[1], args[2], args[4:10])):
         return None
     return OperatorCall(_blockwise_backward, (call.args[0], call.args[2], args[7]))
 
 
-def _is_blockwise(x: Tensor, weight: Tensor, settings: Any) -> bool:
+def _is_blockwise(result: Tensor, x: Tensor, weight: Tensor, settings: Any) -> bool:
     stride, padding, dilation, is_transposed, output_padding, groups = settings
     is_plain = {*padding, *output_padding} == {0} and {*dilation, groups} == {1}
     is_tiled = is_plain and tuple(stride) == weight.shape[2:]
-    return is_tiled and blockwise.may_tune(x, weight, is_transposed)
+    return is_tiled and result.is_contiguous() and blockwise.may_tune(x, weight, is_transposed)
 
 
 def _tuned_product(call: OperatorCall, args: Any, result: Tensor) -> OperatorCall | None:
@@ -66,7 +68,7 @@ def _tuned_product(call: OperatorCall, args: Any, result: Tensor) -> OperatorCal
 
 def _tuned_pooling(call: OperatorCall, args: Any, result: Tensor) -> OperatorCall | None:
     dims = 2 if call.func is aten.max_pool2d_with_indices_backward.default else 3
-    suits = result.ndim == 2 + dims and pooling.may_tune(*args[1:6])
+    suits = result.ndim == 2 + dims and result.is_contiguous() and pooling.may_tune(*args[1:6])
     return OperatorCall(tuned.pooling_grads.default, call.args[:2]) if suits else None
 
 
@@ -86,11 +88,11 @@ def _winograd(
 
 
 def _blockwise(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
-    return _with_bias(blockwise.outputs(x, weight, is_transposed), bias)
+    return _with_bias(blockwise.outputs(x, weight, is_transposed).contiguous(), bias)
 
 
 def _blockwise_backward(g: Tensor, weight: Tensor, is_transposed: bool) -> tuple[Tensor]:
-    return (blockwise.input_grads(g, weight, is_transposed),)
+    return (blockwise.input_grads(g, weight, is_transposed).contiguous(),)
 
 
 def _with_bias(images: Tensor, bias: Tensor | None) -> Tensor:
