@@ -6,6 +6,7 @@ What only one feature needs is looked up when it is called, so that its loss bre
 """
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -133,7 +134,9 @@ def storage_locks() -> tuple[Callable[[int, str], None], Callable[[int], None]]:
         )
     from torch._inductor.codecache import CppCodeCache
 
-    library = CppCodeCache.load(_LOCKS_SOURCE)
+    # torch 2.10 links c10 only by way of libraries that the linker would drop.
+    flags = ["-Wl,--no-as-needed"] if sys.platform == "linux" else []
+    library = CppCodeCache.load(_LOCKS_SOURCE, extra_flags=flags)
     locks = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)(("lock", library))
     unlocks = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("unlock", library))
     return lambda storage, message: locks(storage, message.encode()), unlocks
