@@ -1,7 +1,7 @@
 """The compiled private step: its time over a plain eager step's, its memory, and its compilation.
 
 Run `python -m benchmarks.bench_compiled [workload ...]`. Each workload is compiled three times from
-an empty cache, so all of them take about a quarter of an hour.
+an empty cache, so all of them take about half an hour.
 """
 
 import argparse
@@ -28,16 +28,17 @@ class Case(NamedTuple):
     batch: int
     target: float
     # Poisson batches are timed over as many steps again. It is a power of two, so that only the
-    # last of those, which is left out, would compare records.
+    # last of those, which is left out, would compare records. A new largest size costs a few steps,
+    # so a much shorter run would measure whether one happened to come.
     warm_up: int
 
 
 CASES = {
-    "unet": Case(unet, 16, 0.62, 32),
+    "unet": Case(unet, 16, 0.62, 128),
     "cnn": Case(cnn, 128, 0.62, 128),
     "transformer": Case(transformer, 32, 1.08, 64),
     "mlp": Case(mlp, 256, 1.2, 512),
-    "small_unet": Case(partial(unet, size=48), 4, 1.0, 64),
+    "small_unet": Case(partial(unet, size=48), 4, 1.0, 256),
 }
 POISSON_TARGET = 1.1
 DATASET = 16  # Batches, for Poisson sampling to draw from.

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from eachgrad.kernels import convolution, cuda, dense, gram, routes
+from eachgrad.kernels import convolution, cpu, cuda, dense, gram, routes
 from eachgrad.kernels.cpu import matmul as host
 from eachgrad.kernels.devices import as_factors, chunk_values, is_cuda, written_dtype
 from eachgrad.kernels.geometry import Geometry
@@ -80,15 +80,15 @@ def weighted_sum(left: Tensor, right: Tensor, weights: Tensor | None) -> Tensor:
         return tuned.outer_sum(left, right, weights)
     if _suits_the_host(left, right, weights):
         left, right = (left, right) if weights is None else without_weightless(weights, left, right)
-        scales = None if weights is None else weights.repeat_interleave(left.shape[1])
+        scales = None if weights is None else weights[:, None].expand(left.shape[:2]).flatten()
         return host.product(left.flatten(0, 1).T, right.flatten(0, 1), None, scales)
     return stock.weighted_sum(left, right, weights)
 
 
 def _suits_the_host(left: Tensor, right: Tensor, weights: Tensor | None) -> bool:
     given = [left, right] if weights is None else [left, right, weights]
-    sizes = left.shape[-1], len(left) * left.shape[-2], right.shape[-1]
-    return left.dim() == 3 and host.suits(sizes, *given)
+    (samples, *groups, positions, rows), columns = left.shape, right.shape[-1]
+    return not groups and host.pays(rows, samples * positions, columns) and cpu.suits(*given)
 
 
 def describe(left: Tensor, right: Tensor) -> str:

@@ -1,14 +1,11 @@
 """Planning and launching the matrix product, for processors on which torch's own is slow."""
 
-import math
-from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from eachgrad.kernels import cpu
 from eachgrad.kernels.cpu import pages
 from eachgrad.kernels.cpu.threads import scratch
 from eachgrad.kernels.switch import vector_lanes
@@ -17,7 +14,8 @@ ROWS, VECTORS = 6, 4  # of a tile of results, which takes 24 of AVX-512's 32 reg
 STRIP = 48  # rows of the first factor packed at once: whole tiles, and whole vectors
 DEPTH, COLUMNS = 256, 256  # of a packed block of the second factor, for the second-level cache
 SCRATCH = DEPTH * (COLUMNS + STRIP)  # values for each part
-_LEAST_SIDE, _LEAST_WORK = 32, 1 << 23  # Below these, packing and calling cost more than is saved.
+# Below these, packing and calling cost more than is saved. A tile is wide, so columns count less.
+_LEAST_SIDE, _LEAST_WORK = 8, 1 << 21
 _PACKING = 32  # rows whose multiplications take as long as packing the second factor
 
 
@@ -45,10 +43,9 @@ def is_faster() -> bool:
     return bool(binding.get_host_cpu_features().get("sse4a"))
 
 
-def suits(sizes: Sequence[int], *tensors: Tensor) -> bool:
-    """The sizes are the product's rows, depth and columns."""
-    pays = min(sizes) >= _LEAST_SIDE and math.prod(sizes) >= _LEAST_WORK
-    return pays and cpu.suits(*tensors) and is_faster()
+def pays(rows: int, depth: int, columns: int) -> bool:
+    is_full = min(rows, depth, -(-columns // VECTORS)) >= _LEAST_SIDE
+    return is_full and rows * depth * columns >= _LEAST_WORK and is_faster()
 
 
 def product(first: Tensor, second: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
