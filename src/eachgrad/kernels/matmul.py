@@ -16,6 +16,7 @@ def may_tune(result: Tensor) -> bool:
 @operator("product", lambda first, second, _: first.new_empty(first.shape[0], second.shape[1]))
 def product(first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
     """first @ second + bias, for two matrices and a row. No flag rounds it to TF32."""
-    if host.pays(*first.shape, second.shape[1]) and cpu.serves(first.device, first.dtype):
+    (rows, depth), columns = first.shape, second.shape[1]
+    if host.pays(rows, depth, columns) and cpu.serves(first.device, first.dtype):
         return host.product(first, second, bias, None)
     return first @ second if bias is None else torch.addmm(bias, first, second)

@@ -1,36 +1,18 @@
 """Planning and launching the matrix product, for processors on which torch's own is slow."""
 
 from functools import cache, lru_cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from eachgrad.kernels.cpu import pages
+from eachgrad.kernels.cpu.matmul_sizes import SCRATCH, VECTORS, Product
 from eachgrad.kernels.cpu.threads import scratch
 from eachgrad.kernels.switch import vector_lanes
 
-ROWS, VECTORS = 6, 4  # of a tile of results, which takes 24 of AVX-512's 32 registers
-STRIP = 48  # rows of the first factor packed at once: whole tiles, and whole vectors
-DEPTH, COLUMNS = 256, 256  # of a packed block of the second factor, for the second-level cache
-SCRATCH = DEPTH * (COLUMNS + STRIP)  # values for each part
 # Below these, packing and calling cost more than is saved. A tile is wide, so columns count less.
 _LEAST_SIDE, _LEAST_WORK = 8, 1 << 21
 _PACKING = 32  # rows whose multiplications take as long as packing the second factor
-
-
-class Product(NamedTuple):
-    """[rows, depth] times [depth, columns]. One stride of each factor is 1."""
-
-    rows: int
-    depth: int
-    columns: int
-    first_row_stride: int
-    first_depth_stride: int
-    second_depth_stride: int
-    second_column_stride: int
-    column_parts: int
-    is_scaled: int
 
 
 @cache

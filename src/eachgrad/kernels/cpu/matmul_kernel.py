@@ -10,7 +10,7 @@ from typing import Any
 from eachgrad.kernels.cpu import vectors as v
 from eachgrad.kernels.cpu.compiling import Kernel, routine, share
 from eachgrad.kernels.cpu.emitting import Register, loop, unrolled
-from eachgrad.kernels.cpu.matmul import COLUMNS, DEPTH, ROWS, SCRATCH, STRIP, VECTORS, Product
+from eachgrad.kernels.cpu.matmul_sizes import COLUMNS, DEPTH, ROWS, SCRATCH, STRIP, VECTORS, Product
 from eachgrad.kernels.cpu.products import accumulate, interleave
 
 _AHEAD = 8  # rows, in packing: they lie too far apart for the hardware to guess

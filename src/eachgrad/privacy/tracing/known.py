@@ -86,7 +86,7 @@ class KnownPasses:
 
 
 @dataclass(frozen=True)
-class _PerRecord:
+class _TimesRecords:
     count: int
 
 
@@ -96,7 +96,7 @@ class _Differ(Exception):
 
 def _merged(pattern: Any, span: _Span, recorded: Any, records: int) -> Any:
     """The pattern that gives both. Only a span of one size can learn what is per record."""
-    if isinstance(pattern, _PerRecord):
+    if isinstance(pattern, _TimesRecords):
         if type(recorded) is int and recorded == pattern.count * records:
             return pattern
     elif type(pattern) is not type(recorded):
@@ -106,7 +106,7 @@ def _merged(pattern: Any, span: _Span, recorded: Any, records: int) -> Any:
     elif type(pattern) is int:
         count, rest = divmod(pattern, span.least)
         if span.least == span.most and not rest and recorded == count * records:
-            return _PerRecord(count)
+            return _TimesRecords(count)
     elif _holds_sizes(pattern) and len(pattern) == len(recorded):
         pairs = zip(pattern, recorded, strict=True)
         return _like(pattern, [_merged(ours, span, theirs, records) for ours, theirs in pairs])
@@ -114,7 +114,7 @@ def _merged(pattern: Any, span: _Span, recorded: Any, records: int) -> Any:
 
 
 def _at(pattern: Any, records: int) -> Any:
-    if isinstance(pattern, _PerRecord):
+    if isinstance(pattern, _TimesRecords):
         return pattern.count * records
     return _like(pattern, [_at(x, records) for x in pattern]) if _holds_sizes(pattern) else pattern
 
