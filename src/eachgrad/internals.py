@@ -151,6 +151,20 @@ def unlock(storage: torch.UntypedStorage) -> None:
     storage_locks()[1](storage._cdata)
 
 
+def is_profiled() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+@contextmanager
+def unprofiled() -> Iterator[None]:
+    """A block whose operators this thread hides from the profiler."""
+    torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)
+
+
 # Modes and transforms.
 
 no_function_modes = torch._C.DisableTorchFunction

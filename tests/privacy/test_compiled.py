@@ -390,6 +390,25 @@ def test_a_read_by_another_thread_raises_and_spends_nothing():
     assert trainer.steps_taken == 2
 
 
+def train_with_the_trainer():
+    twins(*small(), lambda model, x, y: plain(model, x, y).log1p(), steps=6)
+
+
+def train_with_the_drop_in():
+    drop_in(WAYS["wrapped"](small()[0]), lambda model, x, y: F.mse_loss(model(x), y))
+
+
+@pytest.mark.parametrize("train", [train_with_the_trainer, train_with_the_drop_in])
+def test_a_profiler_gets_the_shapes_of_compiled_passes(train, capfd, said):
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        train()
+        torch.ones(17, 19).cumsum(0)
+    assert "RecordFunction" not in capfd.readouterr().err
+    assert all("compiling" in message for message in said())
+    shapes = {event.name: event.input_shapes for event in profiler.events()}
+    assert shapes["aten::cumsum"][0] == [17, 19]
+
+
 def test_the_drop_in_refuses_a_hook_that_comes_after_the_models_call():
     model, seen, calls = small()[0], [], []
     model[1].register_forward_hook(lambda module, x, h: seen.append(h))

@@ -12,6 +12,10 @@ class Runner:
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
+    def run_function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a torch function, whose operators then come to ``run``."""
+        return func(*args, **kwargs)
+
     def before_read(self, name: str, tensors: Iterable[Tensor]) -> None:
         """These values are about to be read by other means than an operator."""
 

@@ -105,7 +105,7 @@ class Trail(Shadows):
         elif name in _SHOWS_MEMORY:
             with internals.no_function_modes():
                 self.runner.before_read(name, args[:1])
-        return func(*args, **kwargs)
+        return self.runner.run_function(func, args, kwargs)
 
     def _read_directly(self, name: str, args: Any) -> Any:
         self.runner.before_read(name, tensors_among(args))

@@ -49,6 +49,20 @@ class TracingRunner(Runner):
         if self.recording.slots.memory(tensor) is not None:
             self.recording.give_up("a tensor may change after the model has read it", name)
 
+    def run_function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The profiler would ask for the addresses of tensors that have no memory yet."""
+        if internals.is_profiled() and self._may_put_off([*args, *kwargs.values()]):
+            with internals.unprofiled():
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _may_put_off(self, arguments: list[Any]) -> bool:
+        recording, tensors = self.recording, tensors_among(arguments)
+        with internals.no_function_modes():
+            return recording.known is not None and any(
+                _is_of_a_parameter(x) or recording.slots.is_computed(x) for x in tensors
+            )
+
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.recording.reason is None:
             try:
