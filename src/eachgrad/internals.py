@@ -152,17 +152,17 @@ def unlock(storage: torch.UntypedStorage) -> None:
 
 
 def is_profiled() -> bool:
-    return torch.autograd._profiler_enabled()
+    return bool(_C._autograd._profiler_enabled())
 
 
 @contextmanager
 def unprofiled() -> Iterator[None]:
     """A block whose operators this thread hides from the profiler."""
-    torch.autograd._enable_record_function(False)
+    _C._autograd._enable_record_function(False)
     try:
         yield
     finally:
-        torch.autograd._enable_record_function(True)
+        _C._autograd._enable_record_function(True)
 
 
 # Modes and transforms.
